@@ -14,6 +14,7 @@ from sharedpq.format.names import Span
 
 BLOCK_SIZE = 256 * KB  # Damage costs a whole block, so none is stored larger than this unless it is one event.
 MAX_COLUMN_BYTES = 48 * KB  # Of one block, since they share 64KB with the rest of its header.
+ID_COLUMN = "id"  # Ids that do not count up, such as those of Kafka's records. They take the place of the origin's.
 LENGTH = struct.Struct(">I")
 _COUNT, _DATA = attrgetter("count"), attrgetter("data")
 
@@ -97,7 +98,13 @@ class Block(msgspec.Struct, frozen=True, gc=False):
             events.append(self.data[start + LENGTH.size : position])
         return events
 
+    @property
+    def has_id_column(self) -> bool:
+        return self.columns is not None and ID_COLUMN in self.columns
+
     def ids(self) -> list[str]:
+        if self.columns and (lines := self.columns.get(ID_COLUMN)):
+            return lines.decode(errors="replace").replace('"', "").split("\n")[:-1]
         if self.origin is None:
             raise ValueError("these events have no ids yet")
         prefix, first = self.origin

@@ -12,14 +12,15 @@ import msgspec
 from msgspec.structs import replace
 
 from sharedpq.base.units import KB, format_size
-from sharedpq.format.block import MAX_COLUMN_BYTES, Block
+from sharedpq.format.block import ID_COLUMN, MAX_COLUMN_BYTES, Block
 from sharedpq.payload.attributes import attributes, read_attributes
 from sharedpq.payload.json_objects import MALFORMED
 from sharedpq.payload.lines import TooLarge
 
 T = TypeVar("T")
 EVENT_TIME = "event_time"  # In nanoseconds since 1970.
-ALWAYS_COLUMNS = (EVENT_TIME, "document_id")  # As attributes, these would keep small requests from sharing a block.
+# As attributes, these would keep small requests from sharing a block.
+ALWAYS_COLUMNS = (EVENT_TIME, ID_COLUMN, "document_id")
 LONGEST_SHARED = KB  # A longer value stays in its column, so that the attributes never pass their limit by chance.
 _ENCODER = msgspec.json.Encoder()
 

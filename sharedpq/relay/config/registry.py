@@ -17,7 +17,7 @@ from sharedpq.protocols.otlp.expander import OtlpExpander
 S = TypeVar("S", SourceSettings, DestinationSettings)
 
 # The types that need an optional package, with that package. Each has an extra of its own name in pyproject.toml.
-EXTRAS = {"amqp": "pamqp", "loki": "cramjam protobuf", "otlp": "opentelemetry-proto"}
+EXTRAS = {"amqp": "pamqp", "kafka": "confluent-kafka", "loki": "cramjam protobuf", "otlp": "opentelemetry-proto"}
 OTHER_NAMES = {"opensearch": "elasticsearch", "es": "elasticsearch", "forward": "fluent", "hec": "splunk_hec"}
 
 
