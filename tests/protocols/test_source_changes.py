@@ -88,7 +88,7 @@ async def test_a_stop_finishes_what_is_in_flight_and_leaves_nothing_behind(kind,
         await sender.aclose()
     assert (taken(lone), intake.dropped, intake.overdraft) == ({0}, 0, 0)
     assert intake.memory.receiving.used == intake.memory.parsing.used == 0
-    if kind != "amqp":
+    if hasattr(settings_of(sender.keys), "listen"):
         async with lone_source(sender.keys | {"listen": f"127.0.0.1:{lone.address[1]}"}):
             pass
 

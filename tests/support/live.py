@@ -8,10 +8,16 @@ from aiohttp import web
 
 from sharedpq.node.node import Node
 from sharedpq.relay.config.model import Config
+from sharedpq.relay.config.registry import SOURCES
 from sharedpq.relay.relay import Relay
 
 ANY_PORT = {"listen": "127.0.0.1:0"}
 QUICK_RETRY = {"initial": "10ms", "max_interval": "50ms"}
+
+
+def on_any_port(keys):
+    """Give a source that listens a port of the system's choice, unless it has one."""
+    return ANY_PORT | keys if "listen" in SOURCES.find(keys["type"]).model_fields else keys
 
 
 async def until(condition, within=30):
@@ -28,7 +34,7 @@ async def running_relay(folder, destinations, sources=None, **sections):
         {
             "store": {"url": str(folder / "store"), "min_free_space": 0},
             "node": {"shutdown_timeout": "2s"},
-            "sources": {name: keys if "url" in keys else ANY_PORT | keys for name, keys in sources.items()},
+            "sources": {name: on_any_port(keys) for name, keys in sources.items()},
             "destinations": {name: {"retry": QUICK_RETRY} | keys for name, keys in destinations.items()},
         }
         | sections

@@ -12,7 +12,7 @@ from sharedpq.contracts.source import Receipt
 from sharedpq.format.block import count_of
 from sharedpq.node.shutdown import ShutdownPlan
 from sharedpq.relay.config.registry import SOURCES
-from tests.support.live import ANY_PORT
+from tests.support.live import on_any_port
 
 
 class ListIntake:
@@ -55,7 +55,7 @@ class ListIntake:
 
 
 def settings_of(keys):
-    return SOURCES.find(keys["type"]).parse(keys if "url" in keys else ANY_PORT | keys)
+    return SOURCES.find(keys["type"]).parse(on_any_port(keys))
 
 
 class LoneSource:
@@ -66,7 +66,10 @@ class LoneSource:
     async def start(self):
         self.url = await self.source.start()
         self.addresses = {"in": self.url}
-        self.address = "127.0.0.1", int(self.url.partition(" ")[0].rpartition(":")[2])
+
+    @property
+    def address(self):
+        return "127.0.0.1", int(self.url.partition(" ")[0].rpartition(":")[2])
 
     async def update(self, **changes):
         former, self.keys = settings_of(self.keys), self.keys | changes
