@@ -16,6 +16,7 @@ BENCHMARKS = (
     "batches",
     "routing",
     "tcp",
+    "kafka",
     "singles",
     "latency",
     "library",

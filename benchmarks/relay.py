@@ -26,7 +26,7 @@ def start_node(processes: Processes, sink: Sink, *, python: Python = CURRENT, **
     """Start a node that takes HTTP, keeps its store in the folder, and sends to the sink."""
     config = {
         "admin": {"listen": "127.0.0.1:0"},
-        "sources": {"in": {"type": "http", "listen": "127.0.0.1:0"}},
+        "sources": changes.pop("only_sources", None) or {"in": {"type": "http", "listen": "127.0.0.1:0"}},
         "destinations": changes.pop("destinations", None) or {"out": {"type": "http", "url": sink.url}},
     }
     file = processes.write_config(merged(config, changes))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from sharedpq.base.units import format_time
 from sharedpq.cli.output import write_bytes
-from sharedpq.format.block import Block, split
+from sharedpq.format.block import ID_COLUMN, Block, split
 from sharedpq.payload.attributes import read_attributes
 from sharedpq.payload.formats import json_lines
 from sharedpq.payload.known import known_json
@@ -28,7 +28,7 @@ def print_events(blocks: Iterable[Block], limit: int, **fields: str) -> int:
 def _own_values(block: Block) -> list[bytes]:
     """Return what the block's columns have for each event, as members of an object that each follow a comma."""
     members = [b""] * block.count
-    for name in block.columns or ():
+    for name in (name for name in block.columns or () if name != ID_COLUMN):
         start, values = b",%s:" % json.dumps(name).encode(), known_json(block, name) or []
         members = [so_far + (start + x if x != b"null" else b"") for so_far, x in zip(members, values, strict=True)]
     return members

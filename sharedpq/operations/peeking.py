@@ -33,11 +33,9 @@ class Search:
         if block.time < self.since or self.contains not in block.data:
             return
         if self.id is not None:
-            assert block.origin
-            number = re.fullmatch(f"{re.escape(block.origin.prefix)}({_NUMBER})", self.id)
-            if not number or not 0 <= (index := int(number[1]) - block.origin.first) < block.count:
+            if self.id not in (ids := block.ids()):
                 return
-            block = block.slice(index, index + 1)
+            block = block.slice(ids.index(self.id), ids.index(self.id) + 1)
         if self.contains:
             yield from (event for event in block.singly() if self.contains in event.events()[0])
         else:

@@ -39,6 +39,10 @@ class Peer(contextlib.AsyncExitStack):
     async def open(self):
         pass
 
+    def secret_keys(self):
+        """Return settings that hold the secret. A peer that cannot work with those has others in `keys`."""
+        return self.keys
+
     def serve(self, handle, receive_buffer=None):
         """Listen on loopback, give each connection's socket to `handle`, and return the address."""
         listener, tasks = self.enter_context(socket.create_server(("127.0.0.1", 0))), set()

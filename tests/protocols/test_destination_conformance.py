@@ -15,7 +15,7 @@ from sharedpq.contracts.destination import Cause, PartlySent, SendFailed, SendRe
 from sharedpq.format.block import Block, Origin
 from sharedpq.relay.config.registry import DESTINATIONS
 from sharedpq.transport import stream_client
-from tests.protocols import conformance, grpc_peers, loki_peers, peers
+from tests.protocols import conformance, grpc_peers, kafka_peers, loki_peers, peers
 from tests.protocols.conformance import EVENT_SIZE, SECRET, event, totals
 from tests.support import fake_elasticsearch, fake_openobserve, fake_splunk
 from tests.support.live import running_relay, until
@@ -41,6 +41,7 @@ JOINED = {
     "stdout": lambda: partial(peers.StdoutReceiver, format="ndjson"),
     **loki_peers.RECEIVERS,
     **grpc_peers.RECEIVERS,
+    **kafka_peers.RECEIVERS,
 }
 WITHOUT_SECRETS = {"syslog", "file", "stdout"}
 BATCH = set(range(4))
@@ -155,10 +156,10 @@ async def test_an_outage_loses_nothing(peer, client, failures):
 @pytest.mark.parametrize("kind", sorted(JOINED.keys() - WITHOUT_SECRETS))
 @pytest.mark.parametrize("state", ["down", "echo"])
 async def test_no_secret_is_shown(peer, client, failures, caplog, state):
-    assert SECRET in str(peer.keys)
+    assert SECRET in str(peer.secret_keys())
     caplog.set_level(logging.DEBUG)
     peer.become(state)
-    async with relay_to(peer) as relay:
+    async with relay_to(peer, **peer.secret_keys()) as relay:
         assert await post(client, relay, [0]) == 200
         await until(lambda: failures.count and "destination out" in caplog.text)
         conformance.assert_no_secret(failures.text, conformance.lease_text(relay))
@@ -169,7 +170,7 @@ async def test_no_secret_is_shown(peer, client, failures, caplog, state):
 async def test_a_refused_connection_reaches_no_receiver(kind, peer):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        key = "url" if "url" in peer.keys else "address"
+        [key] = peer.keys.keys() & {"url", "address", "brokers"}
         address = re.sub(r"(?<=127\.0\.0\.1:)\d+", str(closed.getsockname()[1]), peer.keys[key])
         assert (await failure_of(peer.keys | {key: address})).cause is Cause.UNREACHED
 

@@ -13,7 +13,7 @@ from sharedpq.base.units import KB
 from sharedpq.relay.config.registry import SOURCES
 from sharedpq.store.contract import PermanentFailure
 from sharedpq.transport import stream_listener, unacked_buffer
-from tests.protocols import conformance, elasticsearch_peers, fluent_peers, grpc_peers, loki_peers, peers
+from tests.protocols import conformance, elasticsearch_peers, fluent_peers, grpc_peers, kafka_peers, loki_peers, peers
 from tests.protocols.conformance import SECRET, dropped, event, totals
 from tests.support.live import running_relay, until
 
@@ -42,6 +42,7 @@ JOINED = {
     **loki_peers.SENDERS,
     **fluent_peers.SENDERS,
     **grpc_peers.SENDERS,
+    **kafka_peers.SENDERS,
 }
 WITHOUT_SECRETS = {"udp", "syslog", "syslog over udp"}
 SMALL_QUEUE = {"max_size": "64KB"}
@@ -155,7 +156,7 @@ async def test_an_outage_of_the_store_loses_nothing(sender, sink, policy):
 
 @pytest.mark.parametrize("kind", sorted(JOINED.keys() - WITHOUT_SECRETS))
 async def test_no_secret_is_shown(sender, sink, caplog):
-    assert SECRET in str(sender.keys)
+    assert SECRET in str(sender.secret_keys())
     caplog.set_level(logging.DEBUG)
     async with relay_between(sender, sink) as relay:
         await sender.offer(event(0))

@@ -1,9 +1,10 @@
 """From stored events to Loki's entries: the tenant, the labels and the time of each."""
 
+import itertools
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -111,8 +112,14 @@ def _times(fields: Fields, *, is_from_loki: bool) -> list[int]:
     if times == pushed:
         return times
     assert block.origin
-    first = zlib.crc32(block.origin.prefix.encode()) + block.origin.first
+    numbers: Iterable[int] = itertools.count(_number(*block.origin))
+    if block.has_id_column:
+        numbers = (_number(prefix, int(number)) for prefix, _, number in (id.rpartition("-") for id in block.ids()))
     return [
         time if time % MILLISECOND or time == own else time + number % MILLISECOND
-        for number, (time, own) in enumerate(zip(times, pushed, strict=True), first)
+        for time, own, number in zip(times, pushed, numbers, strict=False)
     ]
+
+
+def _number(prefix: str, number: int) -> int:
+    return zlib.crc32(prefix.encode()) + number

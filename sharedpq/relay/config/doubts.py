@@ -13,6 +13,8 @@ KNOWN_BY = {
     "$index": ("elasticsearch", "splunk_hec"),
     "$tag": ("fluent",),
     "$labels": ("loki",),
+    "$topic": ("kafka",),
+    "$key": ("kafka", "s3"),
     "$tenant": ("loki",),
     "$metadata": ("loki", "fluent", "splunk_hec"),
 }

@@ -61,9 +61,22 @@ class Registry(Generic[S]):
 
 EXPANDER = OtlpExpander()  # OTLP has the only compound events.
 SOURCES = Registry[SourceSettings](
-    "source", ["http", "splunk_hec", "elasticsearch", "loki", "fluent", "otlp", "tcp", "udp", "syslog", "amqp"]
+    "source", ["http", "splunk_hec", "elasticsearch", "loki", "fluent", "otlp", "tcp", "udp", "syslog", "amqp", "kafka"]
 )
 DESTINATIONS = Registry[DestinationSettings](
     "destination",
-    ["http", "splunk_hec", "elasticsearch", "openobserve", "loki", "otlp", "tcp", "syslog", "amqp", "file", "stdout"],
+    [
+        "http",
+        "splunk_hec",
+        "elasticsearch",
+        "openobserve",
+        "loki",
+        "otlp",
+        "tcp",
+        "syslog",
+        "amqp",
+        "kafka",
+        "file",
+        "stdout",
+    ],
 )

@@ -86,7 +86,7 @@
 {{- $taken := dict "TCP 9477" "the admin port" -}}
 {{- range $name, $source := (include "sharedpq.config" . | fromYaml).sources -}}
   {{- $type := $source.type | toString | lower -}}
-  {{- if ne $type "amqp" -}}
+  {{- if not (has $type (list "amqp" "kafka" "sqs" "s3")) -}}
     {{- $listen := $source.listen | default "" | toString -}}
     {{- if not (regexMatch "^(0\\.0\\.0\\.0|\\[::\\])?:[0-9]+$" $listen) -}}
       {{- fail (printf "config.sources.%s.listen must be a port on every interface, such as \":8080\", or the Service cannot reach it" $name) -}}
