@@ -114,9 +114,16 @@ async def test_a_stop_commits_what_is_safe_and_no_more(kafka):
     assert kafka.committed(topic) == 5
 
 
-async def test_a_rebalance_commits_what_is_safe_and_a_blocked_member_takes_part(kafka, rebalances):
-    topic = kafka.new_topic(partitions=2)
-    keys = kafka.source(topic, **{"auto.commit.interval.ms": 600_000})
+@pytest.mark.parametrize("protocol", ["classic", "consumer"])
+async def test_a_rebalance_commits_what_is_safe_and_a_blocked_member_takes_part(kafka, rebalances, protocol):
+    """Only under the newer protocol is the rebalance's commit the only one.
+
+    Under the classic one the mock, unlike a broker, begins another rebalance if a member syncs after the leader.
+    """
+    keys = kafka.source(topic := kafka.new_topic(partitions=2))
+    if protocol == "consumer":
+        kafka.call("set_group_consumer_heartbeat_interval_ms", 100)
+        keys["options"] = {"group.protocol": protocol, "auto.commit.interval.ms": 600_000, "fetch.wait.max.ms": 10}
     for partition in range(2):
         kafka.produce(topic, numbered(5 * partition, 5 * partition + 5), partition=partition)
     async with consuming(keys) as first:
