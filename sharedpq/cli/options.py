@@ -12,12 +12,6 @@ from sharedpq.format.names import SOURCE_PREFIX
 from sharedpq.queue.settings import check_queue_name
 
 
-class InputFormat(StrEnum):
-    AUTO = "auto"
-    LINES = "lines"
-    JSON = "json"
-
-
 class LogFormat(StrEnum):
     TEXT = "text"
     JSON = "json"

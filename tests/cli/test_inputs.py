@@ -11,12 +11,12 @@ import pytest
 
 from sharedpq.base.errors import Error
 from sharedpq.base.units import KB, MB
-from sharedpq.cli import json_values
 from sharedpq.cli.inputs import Input, read_blocks
-from sharedpq.cli.json_values import read_values
-from sharedpq.cli.options import InputFormat
 from sharedpq.format.codecs import zstd
+from sharedpq.payload import json_values
 from sharedpq.payload.body import parse_json
+from sharedpq.payload.files import InputFormat
+from sharedpq.payload.json_values import read_values
 from sharedpq.payload.lines import BadInput
 
 TWO = [b'{"a":1}', b'{"a":2}']
@@ -24,6 +24,8 @@ PACKINGS = {
     "plain": lambda data: data,
     "gzip": gzip.compress,
     "zstd": zstd.compress,
+    "gzip of gzip": lambda data: gzip.compress(gzip.compress(data)),
+    "pzstd": lambda data: b"\x50\x2a\x4d\x18\4\0\0\0size" + zstd.compress(data),
     "bom": lambda data: b"\xef\xbb\xbf" + data,
     "utf-16": lambda data: data.decode().encode("utf-16"),
     "utf-32": lambda data: data.decode().encode("utf-32"),
@@ -88,6 +90,15 @@ def test_lines_that_end_in_a_bare_carriage_return_get_a_warning():
 def test_other_compression_is_refused_and_not_stored_as_lines(pack, kind):
     with pytest.raises(Error, match=f"export.txt: it is compressed with {kind}"):
         read(pack(b"one\ntwo\n"))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"PAR1\x15\x04\n", "Parquet"), (gzip.compress(zstd.compress(gzip.compress(b"one"))), "more than 2 times")],
+)
+def test_other_binary_files_are_refused(data, cause):
+    with pytest.raises(Error, match=cause):
+        read(data)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from sharedpq.base.errors import ConfigError
 from sharedpq.base.threads import Inline
 from sharedpq.cli.inputs import find_inputs, read_blocks
-from sharedpq.cli.options import InputFormat
 from sharedpq.contracts.destination import SendFailed
 from sharedpq.format.block import Block, Origin
+from sharedpq.payload.files import InputFormat
 from sharedpq.protocols.file import destination as file
 from tests.support import s3
 from tests.support.live import running_relay, until

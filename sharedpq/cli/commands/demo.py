@@ -6,8 +6,8 @@ import typer
 
 from sharedpq.base.errors import Error
 from sharedpq.base.units import MB
-from sharedpq.cli.options import InputFormat
 from sharedpq.cli.runtime import interruptible, run_async
+from sharedpq.payload.files import InputFormat
 
 MAX_LINES = 200_000
 MAX_SIZE = 64 * MB

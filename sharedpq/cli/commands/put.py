@@ -12,12 +12,13 @@ from sharedpq.base.tasks import monotonic
 from sharedpq.base.threads import Threads
 from sharedpq.base.units import format_size, plural
 from sharedpq.cli.logs import set_up_logs
-from sharedpq.cli.options import ConfigFile, InputFormat, StoreUrl, duration, queue_name, size
+from sharedpq.cli.options import ConfigFile, StoreUrl, duration, queue_name, size
 from sharedpq.cli.output import progress, tell
 from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import as_command, load_config
 from sharedpq.format.block import Block
 from sharedpq.node.node import Node
+from sharedpq.payload.files import InputFormat
 from sharedpq.queue.queue import Queue
 from sharedpq.queue.settings import MAX_EVENT
 

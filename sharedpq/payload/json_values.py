@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from sharedpq.base.units import KB, MB, format_size
@@ -29,14 +29,17 @@ def _refuse_constant(name: str) -> NoReturn:
 _DECODER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len, parse_constant=_refuse_constant)
 
 
-def read_values(chunks: Iterator[bytes], max_event: int, *, read_ahead: bool = False) -> Iterator[Block]:
-    """Yield the elements of a lone array, or else the values that follow one another.
+def read_values(
+    chunks: Iterator[bytes], max_event: int, *, read_ahead: bool = False, on_array: Callable[[], None] = lambda: None
+) -> Iterator[Block]:
+    """Yield the elements of a lone array, after calling `on_array`, or else the values that follow one another.
 
     With `read_ahead`, a short text is checked to its end before any of it is yielded. A short array always is.
     """
     text = _Text(chunks, max_event)
     text.read(WHOLE if read_ahead else 0)
-    is_array = text.next_character() == "[" and text.is_lone_array()
+    if is_array := text.next_character() == "[" and text.is_lone_array():
+        on_array()
     blocks = _in_blocks(text.elements() if is_array else text.values(), text, max_event)
     yield from list(blocks) if text.is_complete else blocks
 
