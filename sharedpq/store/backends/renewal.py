@@ -1,4 +1,4 @@
-"""Replacing an object store's client when its credentials change. The libraries read most of theirs only once.
+"""Replacing a cloud service's client when its credentials change. The libraries read most of theirs only once.
 
 A client is replaced only by one that could be made and that leads to the same server. Calls that have the former one
 finish with it.
@@ -116,8 +116,8 @@ class RenewedClient:
         except ConfigError:
             raise
         except Exception as error:  # Each library has errors of its own, and their text may quote a key.
-            raise ConfigError(f"the store's new credentials cannot be loaded ({type(error).__name__})") from None
+            raise ConfigError(f"the new credentials cannot be loaded ({type(error).__name__})") from None
         # Events would otherwise be acknowledged in a store whose id was never checked.
         if self._server not in (None, new.server):
-            raise ConfigError("the store's new settings lead to another server, which needs a restart")
+            raise ConfigError("the new settings lead to another server, which needs a restart")
         self._connected, self._server = new, new.server

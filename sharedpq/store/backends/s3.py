@@ -33,7 +33,13 @@ from sharedpq.store.contract import Flaw, Missing, Page, PermanentFailure, Space
 
 MAX_KEYS = 1000
 CLOCK_FRESH_SECONDS = 60
-STALE_CREDENTIALS = ("ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch")
+STALE_CREDENTIALS = (
+    "ExpiredToken",
+    "InvalidAccessKeyId",
+    "InvalidClientTokenId",
+    "InvalidToken",
+    "SignatureDoesNotMatch",
+)
 _SMALL_PUT_BYTES = 2 * MB  # More than a full segment of the default size.
 
 
@@ -66,19 +72,36 @@ def encryption_flaws(url: str, asked: Mapping[str, Any], reply: Mapping[str, Any
     return [Flaw(f"{url} ignores the encryption in store.options (sse: {wanted}): {outcome}", is_certain=True)]
 
 
-class S3Options(Settings):
+def check_endpoint(key: str, url: str | None) -> None:
+    if url and not _is_endpoint(url):
+        raise BadKey(key, "write it like https://host:9000, without credentials or a query")
+
+
+class AwsOptions(Settings):
+    """What the store and the sources that use AWS have in common."""
+
     endpoint_url: str | None = None
     region: str | None = None
     profile: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_place(self) -> Self:
+        check_endpoint("endpoint_url", self.endpoint_url)
+        if self.region and not re.fullmatch(r"[A-Za-z0-9-]{1,63}", self.region):
+            raise BadKey("region", "write it like us-east-1")
+        return self
+
+    def credentials(self) -> dict[str, str]:
+        """Return a session's arguments for keys that the options give. Without any, botocore looks for some."""
+        return {}
+
+
+class S3Options(AwsOptions):
     sse: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
     kms_key_id: str | None = None  # On its own it implies `sse: aws:kms`.
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        if self.endpoint_url and not _is_endpoint(self.endpoint_url):
-            raise BadKey("endpoint_url", "write it like https://host:9000, without credentials or a query")
-        if self.region and not re.fullmatch(r"[A-Za-z0-9-]{1,63}", self.region):
-            raise BadKey("region", "write it like us-east-1")
         if self.kms_key_id and self.sse == "AES256":
             raise BadKey("kms_key_id", "needs sse to be aws:kms or aws:kms:dsse")
         return self
@@ -96,7 +119,7 @@ class S3Backend:
         location = parse_location(url)
         self.url, self._bucket, self._prefix = location.url, location.bucket, location.prefix
         self._options = _parse_options(options)
-        _open_session(self._options)  # This checks the profile.
+        open_session(self._options, "store.options")  # This checks the profile.
         self._client = RenewedClient(self.url, _recipe(self._options))
         self._clock = StampClock(CLOCK_FRESH_SECONDS)
         self._is_directory_bucket = _is_directory_bucket(self._bucket)
@@ -287,25 +310,31 @@ def aws_files() -> list[Path]:
 
 
 def _recipe(options: S3Options) -> Recipe:
+    return aws_recipe("s3", options, "store.options", client_settings())
+
+
+def aws_recipe(service: str, options: AwsOptions, path: str, settings: Mapping[str, Any]) -> Recipe:
+    """`path` says where the options are in the configuration, and `settings` are botocore's."""
+
     def connect() -> Connected:
-        session = _open_session(options)
+        session = open_session(options, path)
         # A client made without credentials never looks again, though a role may only be slow to come.
         if session.get_credentials() is None:
             raise exceptions.NoCredentialsError
-        client = session.client("s3", endpoint_url=options.endpoint_url or None, config=Config(**client_settings()))
+        client = session.client(service, endpoint_url=options.endpoint_url or None, config=Config(**settings))
         client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
         return Connected(client, client.meta.endpoint_url, client.close)
 
     return Recipe(connect, aws_files())
 
 
-def _open_session(options: S3Options) -> Any:
+def open_session(options: AwsOptions, path: str) -> Any:
     # Other AWS tools read AWS_REGION, and botocore reads only AWS_DEFAULT_REGION.
     region = options.region or os.environ.get("AWS_REGION") or None
     try:
-        return boto3.Session(profile_name=options.profile or None, region_name=region)
+        return boto3.Session(profile_name=options.profile or None, region_name=region, **options.credentials())
     except exceptions.ProfileNotFound as error:
-        setting = "store.options.profile" if options.profile else "AWS_PROFILE"
+        setting = f"{path}.profile" if options.profile else "AWS_PROFILE"
         raise ConfigError(f"{setting}: there is no AWS profile {error.kwargs['profile']!r}") from None
     except exceptions.BotoCoreError as error:
         raise ConfigError(f"the AWS configuration files cannot be read ({type(error).__name__})") from None

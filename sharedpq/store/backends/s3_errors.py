@@ -28,15 +28,19 @@ _PASSING = {
     "XAmzContentSHA256Mismatch",
 }
 _CAUSES = {
+    "AWS.SimpleQueueService.NonExistentQueue": "the queue does not exist in this region, or access to it is denied",
     "AuthorizationHeaderMalformed": "the region or the access key is wrong",
     "ExpiredToken": "the credentials have expired",
     "InvalidAccessKeyId": "the access key is unknown",
+    "InvalidClientTokenId": "the access key or its session token is unknown",
+    "InvalidObjectState": "the object is archived, and must be restored first",
     "NoSuchBucket": "the bucket does not exist",
     "NoSuchKey": "there is no such object",
+    "NoSuchVersion": "there is no such version of the object",
     "PermanentRedirect": "the bucket is in another region",
-    "RequestTimeTooSkewed": "this host's clock is too far from the store's",
+    "RequestTimeTooSkewed": "this host's clock is too far from {server}'s",
     "SignatureDoesNotMatch": "the secret key is wrong",
-    "SlowDown": "the store asks for fewer requests",
+    "SlowDown": "{server} asks for fewer requests",
 }
 _SELF_EXPLAINING = ("AccessDenied", "InvalidArgument", "InvalidRequest", "KMS.", "NotImplemented")
 
@@ -53,16 +57,16 @@ def status_of(error: BaseException) -> int:
     return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0)
 
 
-def judge_reply(code: str, status: int, message: str) -> Verdict:
+def judge_reply(code: str, status: int, message: str, server: str = "the store") -> Verdict:
     label = printable(code, 60) if code and not code.isdigit() else f"HTTP {status}"
     if code in _FULL or status == 507:
         return NoSpace, f"no space left ({label})"
     if code in _CAUSES:
-        cause = f"{_CAUSES[code]} ({label})"
+        cause = f"{_CAUSES[code].format(server=server)} ({label})"
     elif message and code.startswith(_SELF_EXPLAINING):
         cause = f"{printable(message, 300)} ({label})"
     else:
-        cause = f"the store answered {label}"
+        cause = f"{server} answered {label}"
     if code == "NoSuchKey":
         return Missing, cause
     if code == "SlowDown" or status == 429:
@@ -71,12 +75,14 @@ def judge_reply(code: str, status: int, message: str) -> Verdict:
     return StoreUnavailable if passing else PermanentFailure, cause
 
 
-def judge(error: BaseException) -> Verdict:
+def judge(error: BaseException, server: str = "the store") -> Verdict:
     if isinstance(error, exceptions.ClientError):
         message = error.response.get("Error", {}).get("Message") or ""
-        return judge_reply(code_of(error), status_of(error), message)
+        return judge_reply(code_of(error), status_of(error), message, server)
     if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
         return PermanentFailure, "no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role"
+    if isinstance(error, exceptions.NoRegionError):
+        return PermanentFailure, "no region; set the option region, or AWS_REGION"
     if cause := find_tls_error(error):
         where = _endpoint(error) if isinstance(error, exceptions.BotoCoreError) else "the endpoint"
         return StoreUnavailable, f"{describe_tls_error(cause)}; check the scheme of {where}, and AWS_CA_BUNDLE"
@@ -85,7 +91,7 @@ def judge(error: BaseException) -> Verdict:
     if isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError):
         return StoreUnavailable, f"cannot connect to {_endpoint(error)}"
     if isinstance(error, exceptions.ReadTimeoutError):
-        return StoreUnavailable, "the store stopped answering"
+        return StoreUnavailable, f"{server} stopped answering"
     if isinstance(
         error,
         exceptions.ConnectionClosedError | exceptions.IncompleteReadError | exceptions.ResponseStreamingError,
