@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run LocalStack's S3 on loopback, without Docker or root. The bucket `sharedpq` exists; nothing is kept.
+"""Run LocalStack's S3 and SQS on loopback, without Docker or root. The bucket `sharedpq` exists; nothing is kept.
 
   localstack/run.py                   serve on port 4566 until interrupted
   localstack/run.py -- COMMAND...     run COMMAND with the AWS_* variables set, on a free port
@@ -88,8 +88,9 @@ def serving(python: Path, port: int) -> Iterator["subprocess.Popen[bytes]"]:
             "GATEWAY_SERVER": "hypercorn",  # The default one listens on every interface regardless.
             "GATEWAY_LISTEN": f"127.0.0.1:{port}",
             "LOCALSTACK_HOST": f"localhost:{port}",
-            "SERVICES": "s3",
-            "EAGER_SERVICE_LOADING": "1",
+            "SERVICES": "s3,sqs",  # Each is loaded by its first request.
+            "SQS_ENDPOINT_STRATEGY": "off",  # Queues' URLs then need no name server.
+            "SQS_DISABLE_CLOUDWATCH_METRICS": "1",
             "DISABLE_EVENTS": "1",
             "DNS_ADDRESS": "0",
             "SKIP_SSL_CERT_DOWNLOAD": "1",

@@ -35,11 +35,11 @@ def fresh_url(scheme: str = "s3") -> str:
     return f"{scheme}://{BUCKET}/{uuid.uuid4().hex}"
 
 
-def s3_client(endpoint: str):
-    """Return a plain client, for looking at a store from outside."""
+def s3_client(endpoint: str, service: str = "s3"):
+    """Return a plain client, for looking at a store or a queue from outside."""
     import boto3
 
-    return boto3.Session().client("s3", endpoint_url=endpoint)
+    return boto3.Session().client(service, endpoint_url=endpoint)
 
 
 @contextlib.contextmanager
