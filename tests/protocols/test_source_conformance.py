@@ -13,7 +13,16 @@ from sharedpq.base.units import KB
 from sharedpq.relay.config.registry import SOURCES
 from sharedpq.store.contract import PermanentFailure
 from sharedpq.transport import stream_listener, unacked_buffer
-from tests.protocols import conformance, elasticsearch_peers, fluent_peers, grpc_peers, kafka_peers, loki_peers, peers
+from tests.protocols import (
+    aws_peers,
+    conformance,
+    elasticsearch_peers,
+    fluent_peers,
+    grpc_peers,
+    kafka_peers,
+    loki_peers,
+    peers,
+)
 from tests.protocols.conformance import SECRET, dropped, event, totals
 from tests.support.live import running_relay, until
 
@@ -43,6 +52,7 @@ JOINED = {
     **fluent_peers.SENDERS,
     **grpc_peers.SENDERS,
     **kafka_peers.SENDERS,
+    **aws_peers.SENDERS,
 }
 WITHOUT_SECRETS = {"udp", "syslog", "syslog over udp"}
 SMALL_QUEUE = {"max_size": "64KB"}

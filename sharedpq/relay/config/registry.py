@@ -61,7 +61,22 @@ class Registry(Generic[S]):
 
 EXPANDER = OtlpExpander()  # OTLP has the only compound events.
 SOURCES = Registry[SourceSettings](
-    "source", ["http", "splunk_hec", "elasticsearch", "loki", "fluent", "otlp", "tcp", "udp", "syslog", "amqp", "kafka"]
+    "source",
+    [
+        "http",
+        "splunk_hec",
+        "elasticsearch",
+        "loki",
+        "fluent",
+        "otlp",
+        "tcp",
+        "udp",
+        "syslog",
+        "amqp",
+        "kafka",
+        "sqs",
+        "s3",
+    ],
 )
 DESTINATIONS = Registry[DestinationSettings](
     "destination",

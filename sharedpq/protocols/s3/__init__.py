@@ -1,0 +1,1 @@
+"""The objects that a bucket announces on an SQS queue."""

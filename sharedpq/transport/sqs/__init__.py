@@ -1,0 +1,1 @@
+"""Consuming an SQS queue, which the `sqs` and `s3` sources both do."""
