@@ -21,6 +21,7 @@ BENCHMARKS = (
     "latency",
     "library",
     "s3",
+    "aws",
     "backlog",
     "recovery",
     "workers",
