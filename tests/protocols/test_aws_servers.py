@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from sharedpq.base.tasks import monotonic
 from sharedpq.format.codecs import zstd
 from sharedpq.transport.sqs import calls
 from tests.protocols.aws_peers import logged, pulling
@@ -33,7 +34,7 @@ async def test_a_fifo_queue_keeps_its_order_across_a_blocked_stop(localstack_end
         queue.send(bodies, MessageGroupId=name)
     async with pulling(queue.keys("sqs"), is_open=False) as blocked:
         await until(lambda: blocked.intake.waiting)
-        await blocked.stop(2)
+        await blocked.source.stop(monotonic() + 2)
     assert queue.counts() == (50, 0)
     async with pulling(queue.keys("sqs")) as lone:
         await eventually(queue.is_empty)

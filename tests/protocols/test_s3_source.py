@@ -11,6 +11,7 @@ import pytest
 from aiohttp import web
 
 from sharedpq.base.memory import MemoryBudget
+from sharedpq.base.tasks import monotonic
 from sharedpq.base.units import KB, MB
 from sharedpq.cli.inputs import Input, read_blocks
 from sharedpq.format.codecs import zstd
@@ -281,19 +282,18 @@ async def test_a_hung_download_holds_back_only_its_own_group_and_a_stop_gives_it
     others = [aws.upload(f"{number}", b"%d" % number, "b") for number in range(12)]
     async with pulling(aws.keys("s3", "q.fifo", visibility_timeout=2)) as lone:
         await until(lambda: others[-1].is_deleted and waiting[1].hidden_for == 2)
-        await lone.stop(1)
+        await lone.source.stop(monotonic() + 2)
         assert list(aws.visible()) == waiting
     assert lone.intake.events == [b"%d" % number for number in range(12)]
 
 
-async def test_large_objects_take_turns_in_a_small_budget_and_small_ones_do_not_wait(aws):
+async def test_large_objects_take_turns_in_a_small_budget_and_small_ones_do_not_wait(aws, monkeypatch):
     for key, data in {"a": TEXT, "b": TEXT, "c": TEXT, "small": b"small"}.items():
         aws.upload(key, data)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(events, "BATCH_SIZE", MB)
-        async with pulling(aws.keys("s3", visibility_timeout=2), is_open=False, memory=MemoryBudget(20 * MB)) as lone:
-            await until(lambda: lone.intake.waiting >= 2 and aws.calls["ChangeMessageVisibilityBatch"])
-            assert lone.intake.waiting == 2 and 3 * MB < lone.intake.memory.receiving.used < 5 * MB
-            lone.intake.is_open.set()
-            await until(lambda: not aws.messages)
+    monkeypatch.setattr(events, "BATCH_SIZE", MB)
+    async with pulling(aws.keys("s3", visibility_timeout=2), is_open=False, memory=MemoryBudget(20 * MB)) as lone:
+        await until(lambda: lone.intake.waiting >= 2 and aws.calls["ChangeMessageVisibilityBatch"])
+        assert lone.intake.waiting == 2 and 3 * MB < lone.intake.memory.receiving.used < 5 * MB
+        lone.intake.is_open.set()
+        await until(lambda: not aws.messages)
     assert len(lone.intake.events) == 3 * len(LINES) + 1

@@ -24,6 +24,7 @@ URL = "https://sqs.eu-west-1.amazonaws.com/123456789012/logs"
 @pytest.fixture
 async def aws(monkeypatch):
     monkeypatch.setattr(consumer, "RETRY_LIMIT", 0.05)
+    monkeypatch.setattr(sqs, "BLOCKED_AFTER", 60)
     async with fake_aws() as server:
         yield server
 
@@ -163,7 +164,7 @@ async def test_a_stop_gives_back_what_is_not_safe_and_what_a_poll_in_flight_brin
     aws.poll_seconds, waiting = 30, aws.send(b"waits")
     async with pulling(aws.keys("sqs"), is_open=False) as lone:
         await until(lambda: lone.intake.waiting and aws.polls)
-        stop = asyncio.create_task(lone.stop(2))
+        stop = asyncio.create_task(lone.source.stop(monotonic() + 2))
         await until(lambda: waiting.hidden_for == 0)  # The poll takes this one again.
         await stop
     assert (waiting.receive_count, list(aws.visible()), lone.intake.events) == (2, [waiting], [])
@@ -215,6 +216,6 @@ async def test_a_node_that_stops_while_it_is_blocked_gives_its_messages_back(aws
     endpoint.answer = lambda request, body: web.Response(status=503)
     message = aws.send(b"a") if kind == "sqs" else aws.upload("a", b"a")
     out = {"type": "http", "url": endpoint.url, "on_backpressure": "block"}
-    async with running_relay(tmp_path, {"out": out}, {"in": aws.keys(kind)}):
+    async with running_relay(tmp_path, {"out": out}, {"in": aws.keys(kind)}, node={"shutdown_timeout": "6s"}):
         await until(lambda: endpoint.requests)
     assert list(aws.visible()) == [message]
