@@ -244,6 +244,8 @@ def test_an_option_that_would_weaken_the_promise_is_refused(keys, option, value)
         (DESTINATION | {"brokers": []}, "brokers"),
         (DESTINATION | {"topic": "a b"}, "not a topic's name"),
         (SOURCE | {"topics": "a,b"}, "give a list"),
+        (SOURCE | {"topics": ["t", "^(?!_).*"]}, r"topics: .*\(\?!_\).* is not a pattern"),
+        (SOURCE | {"topics": r"^logs-\d+"}, r"write \[0-9\]"),
     ],
 )
 def test_a_mistake_in_the_settings_is_named(keys, message):

@@ -275,6 +275,36 @@ async def test_brokers_that_are_down_at_the_start_are_reported_once_and_waited_f
     assert caplog.text.count("is failing") == 2 and "Connection refused" in caplog.text
 
 
+async def test_each_outage_of_an_idle_topic_and_its_end_are_logged(kafka, caplog, monkeypatch):
+    monkeypatch.setattr(member, "PROBE_INTERVAL", 0.05)
+    caplog.set_level("INFO", "sharedpq")
+    options = {"session.timeout.ms": 45_000, "reconnect.backoff.ms": 10, "reconnect.backoff.max.ms": 50}
+    async with consuming(kafka.source(kafka.new_topic(), **options)):
+        await until(lambda: "consumes from" in caplog.text)
+        for change, words in [("broker_set_down", "is failing"), ("broker_set_up", "consumes from")] * 2:
+            caplog.clear()
+            kafka.call(change, 1)
+            await until(lambda words=words: words in caplog.text)
+
+
+async def test_commits_that_are_refused_are_logged(kafka, caplog):
+    kafka.produce(topic := kafka.new_topic(), [b"a"])
+    kafka.fail_next(OFFSET_COMMIT, KafkaError.GROUP_AUTHORIZATION_FAILED)
+    async with consuming(kafka.source(topic)):
+        await until(lambda: kafka.committed(topic) == 1)
+        await until(lambda: "could not commit" in caplog.text, 5)
+    assert "Group authorization failed" in caplog.text
+
+
+async def test_brokers_that_hang_are_reported_when_the_session_ends(kafka, caplog):
+    kafka.produce(topic := kafka.new_topic(), [b"a"])
+    async with consuming(kafka.source(topic, **{"session.timeout.ms": 1000})):
+        await until(lambda: kafka.committed(topic) == 1)
+        kafka.cut_off()
+        await until(lambda: "is failing: Consumer group session timed out" in caplog.text, 10)
+        kafka.resume()
+
+
 def raw_record(value, header):
     """Lengths are small enough for one byte each, doubled as Kafka writes them."""
     body = bytes([0, 0, 0, 1, 2 * len(value)]) + value + bytes([2, 2 * len(header)]) + header + b"\0"

@@ -14,6 +14,7 @@ from sharedpq.protocols.kafka.settings import KafkaSettings
 
 log = logging.getLogger("sharedpq")
 C = TypeVar("C", Producer, Consumer)
+OnWarning = Callable[[str, str], None]  # It takes librdkafka's subject and text.
 FIRST_WAIT, LONGEST_WAIT = 0.05, 4.0  # For metadata. Errors are reported only between two waits.
 _TIMING = re.compile(r" \(after \d+ms in state .*\)$")  # It would make one problem read as many.
 
@@ -31,7 +32,11 @@ class Problem(NamedTuple):
 
 def check_options(kind: type[C], settings: KafkaSettings, defaults: Mapping[str, object]) -> None:
     """Have librdkafka judge the options and load the files, in a client that knows no broker. Raise ConfigError."""
-    _make(kind, settings, {**defaults, **settings.own_options, "logger": _Log(settings, None)}).close()
+    unconnected(kind, settings, defaults).close()
+
+
+def unconnected(kind: type[C], settings: KafkaSettings, defaults: Mapping[str, object]) -> C:
+    return _make(kind, settings, {**defaults, **settings.own_options, "logger": _Log(settings, None)})
 
 
 def _make(kind: type[C], settings: KafkaSettings, config: dict[str, Any]) -> C:
@@ -46,15 +51,14 @@ def _make(kind: type[C], settings: KafkaSettings, config: dict[str, Any]) -> C:
 class _Log:
     """Takes librdkafka's log, which would otherwise go straight to standard error."""
 
-    def __init__(self, settings: KafkaSettings, on_skip: Callable[[str], None] | None) -> None:
-        self._settings, self._on_skip = settings, on_skip
+    def __init__(self, settings: KafkaSettings, on_warning: OnWarning | None) -> None:
+        self._settings, self._on_warning = settings, on_warning
 
     def log(self, level: int, _format: str, subject: str, _client: str, text: str) -> None:
         text = self._settings.without_secrets(text)
-        if self._on_skip and subject == "OFFSET" and level >= logging.WARNING:
-            self._on_skip(text)
-        else:
-            log.log(logging.INFO if "debug" in self._settings.own_options else logging.DEBUG, "librdkafka: %s", text)
+        if self._on_warning and level >= logging.WARNING:
+            self._on_warning(subject, text.removeprefix("[thrd:main]: "))
+        log.log(logging.INFO if "debug" in self._settings.own_options else logging.DEBUG, "librdkafka: %s", text)
 
 
 class Client(Generic[C]):
@@ -66,13 +70,14 @@ class Client(Generic[C]):
         settings: KafkaSettings,
         defaults: Mapping[str, object],
         on_error: Callable[[KafkaError], None],
-        on_skip: Callable[[str], None] | None = None,
+        on_warning: OnWarning | None = None,
     ) -> None:
-        """`on_skip` is told when a consumer's offset is no longer in its partition. This raises ConfigError."""
+        """librdkafka tells of some problems only in its log, and `on_warning` gets those. This raises ConfigError."""
         self._kind: type[C] = kind
         self._settings, self._defaults = settings, defaults
         self._files, self._checked_at = read_contents(settings.files), time.monotonic()
-        own = {"bootstrap.servers": ",".join(settings.brokers), "error_cb": on_error, "logger": _Log(settings, on_skip)}
+        logger = _Log(settings, on_warning)
+        own = {"bootstrap.servers": ",".join(settings.brokers), "error_cb": on_error, "logger": logger}
         config = {"client.id": "sharedpq", "socket.keepalive.enable": True, **defaults, **settings.own_options, **own}
         self.kafka: C = _make(kind, settings, config)
 

@@ -20,9 +20,11 @@ POLL = 0.1
 PAUSE_AFTER = 0.5  # A pause discards what the client has fetched ahead, so an ordinary write is simply waited for.
 REVOKE_WAIT = 1.0  # For records on their way to safety. The whole group waits meanwhile.
 REQUEST_TIMEOUT = 10.0
+PROBE_INTERVAL, PROBE_TIMEOUT = 2.0, 1.0
 MAX_RECORDS = 20_000
 # After these the client goes on with the partition's next batch, and a later commit would pass the unread one.
 UNREADABLE = {KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG, KafkaError._NOT_IMPLEMENTED}
+ORDINARY_IN_COMMIT = {KafkaError._NO_OFFSET, KafkaError.REBALANCE_IN_PROGRESS}
 Place = tuple[str | None, int | None]  # A topic, and one of its partitions.
 
 
@@ -66,7 +68,8 @@ class Member:
 
     def __init__(self, settings: KafkaSettings, subscription: Subscription, host: Host, stop: Stop) -> None:
         self._subscription, self._host, self._stop = subscription, host, stop
-        self._client = Client(Consumer, settings, subscription.defaults, self._note_error, self._note_skip)
+        defaults = {**subscription.defaults, "on_commit": self._note_commit}
+        self._client = Client(Consumer, settings, defaults, self._note_trouble, self._note_warning)
         self._consumer = self._client.kafka
         self._read: list[Message] = []  # Not yet on their way to safety.
         self._storing: concurrent.futures.Future[None] | None = None
@@ -74,6 +77,7 @@ class Member:
         self._owned: set[Place] = set()
         self._unreadable: set[Place] = set()
         self._is_paused = False
+        self._probe_at: float | None = None  # Set from an error of the connections until the brokers answer again.
 
     def run(self) -> None:
         """Consume until a stop, or until the certificates change. KafkaException means that a new member is needed."""
@@ -98,6 +102,16 @@ class Member:
                 self._storing = self._host.store(records, cluster)
                 del records  # The blocks have their bytes, and the wait may be long.
                 self._wait_until_safe()
+            elif self._probe_at and time.monotonic() >= self._probe_at:
+                self._probe()
+
+    def _probe(self) -> None:
+        """The client does not say when its brokers are back, and an idle topic has no record that would show it."""
+        self._probe_at = time.monotonic() + PROBE_INTERVAL
+        with contextlib.suppress(KafkaException):
+            if self._owned and _checked(self._consumer.committed(_partitions(self._owned)[:1], PROBE_TIMEOUT)):
+                self._probe_at = None
+                self._host.note_working()
 
     def _wait_until_safe(self) -> None:
         if self._settle(PAUSE_AFTER):
@@ -176,20 +190,34 @@ class Member:
             place = f"{message.topic()} [{message.partition()}] at offset {message.offset()}"
             self._host.warn("kafka_unreadable", f"has stopped reading {place}: {Problem.of(error).text}")
         elif error.code() != KafkaError._PARTITION_EOF:
-            self._note_error(error)
+            self._host.note_failure(Problem.of(error))
 
-    def _note_error(self, error: KafkaError) -> None:
+    def _note_trouble(self, error: KafkaError) -> None:
+        self._probe_at = self._probe_at or time.monotonic() + PROBE_INTERVAL
         self._host.note_failure(Problem.of(error))
 
-    def _note_skip(self, text: str) -> None:
-        self._host.warn("kafka_offset_reset", f"may have missed records that Kafka no longer has: {text}")
+    def _note_commit(self, error: KafkaError | None, partitions: list[TopicPartition]) -> None:
+        error = error or _first_error(partitions)
+        if error and error.code() not in ORDINARY_IN_COMMIT:
+            text = f"could not commit, so events may be read again: {Problem.of(error).text}"
+            self._host.warn("kafka_commit_failed", text)
+
+    def _note_warning(self, subject: str, text: str) -> None:
+        if subject == "OFFSET":
+            self._host.warn("kafka_offset_reset", f"may have missed records that Kafka no longer has: {text}")
+        elif subject == "SESSTMOUT":  # Brokers that hang cause no error before this.
+            self._host.note_failure(Problem(KafkaError._TIMED_OUT, text))
 
 
 def _partitions(places: set[Place]) -> list[TopicPartition]:
     return [TopicPartition(str(topic), partition or 0) for topic, partition in places]
 
 
+def _first_error(partitions: list[TopicPartition]) -> KafkaError | None:
+    return next(filter(None, (partition.error for partition in partitions)), None)
+
+
 def _checked(partitions: list[TopicPartition]) -> list[TopicPartition]:
-    if error := next(filter(None, (partition.error for partition in partitions)), None):
+    if error := _first_error(partitions):
         raise KafkaException(error)
     return partitions

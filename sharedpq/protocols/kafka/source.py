@@ -19,7 +19,7 @@ from sharedpq.base.units import KB, MB
 from sharedpq.contracts.source import Intake, Source, SourceSettings
 from sharedpq.format.block import Block, size_of
 from sharedpq.node.shutdown import ShutdownPlan
-from sharedpq.protocols.kafka.client import Problem, check_options
+from sharedpq.protocols.kafka.client import Problem, unconnected
 from sharedpq.protocols.kafka.member import MAX_RECORDS, Member, Stop, Subscription
 from sharedpq.protocols.kafka.records import Reading, blocks_of
 from sharedpq.protocols.kafka.settings import KafkaSettings, Reserved, is_topic
@@ -34,6 +34,8 @@ _BUFFERS = Reserved("the client's buffers follow from node.memory")
 def _check_topic(name: str) -> str:
     if not (name.startswith("^") or is_topic(name)):
         raise ValueError(f"{name!r} is not a topic's name; give a list for several, or a pattern that starts with ^")
+    if "\\d" in name.lower():  # librdkafka would take it for the letter, and the topics would never be read.
+        raise ValueError("a pattern has POSIX's extended syntax, so write [0-9] for a digit")
     return name
 
 
@@ -83,7 +85,13 @@ class Settings(SourceSettings, KafkaSettings):
         return Subscription(list(dict.fromkeys(self.topics)), self.start == "latest", prefetch, defaults)
 
     def check(self) -> None:
-        check_options(Consumer, self, self.subscription().defaults)
+        """Have librdkafka judge the options, and the patterns too, since it has a syntax of its own for those."""
+        with contextlib.closing(unconnected(Consumer, self, self.subscription().defaults)) as consumer:
+            for topic in filter(lambda name: name.startswith("^"), self.topics):
+                try:
+                    consumer.subscribe([topic])
+                except KafkaException:
+                    raise ConfigError(f"topics: {topic!r} is not a pattern in POSIX's extended syntax") from None
 
     def build(self, intake: Intake) -> Source:
         self.check()
