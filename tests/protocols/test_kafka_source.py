@@ -14,6 +14,7 @@ from sharedpq.base.tasks import monotonic
 from sharedpq.node.shutdown import ShutdownPlan
 from sharedpq.operations.peeking import Search
 from sharedpq.protocols.kafka import member
+from sharedpq.protocols.kafka.records import Reading, blocks_of
 from sharedpq.relay.config.registry import SOURCES
 from tests.support.kafka import OFFSET_COMMIT, MockKafka
 from tests.support.live import running_relay, until
@@ -251,6 +252,14 @@ async def test_a_record_that_cannot_be_an_event_is_a_dead_letter(kafka, tmp_path
     assert "max_event" in letters[b"x" * 2000]
     assert "[0] at offset 2 pass 48 KB" in letters[b"long header"]
     assert "not UTF-8" in letters[b"odd header"]
+
+
+def test_a_header_name_that_is_not_utf8_is_noticed_after_many_ordinary_records(kafka):
+    """Python optimises a call that it has made often, and then no longer looks for an error beside its result."""
+    kafka.produce(topic := kafka.new_topic(), numbered(0, 200))
+    produce_raw(kafka, topic, raw_record(b"odd header", header=b"\xff"))
+    blocks = blocks_of(kafka.records(topic), Reading("in", "cluster", 1000))
+    assert [event for block in blocks if block.reason for event in block.events()] == [b"odd header"]
 
 
 async def test_a_batch_that_cannot_be_decoded_stops_its_partition_and_no_other(kafka, caplog):

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import NamedTuple
@@ -23,6 +24,9 @@ from sharedpq.routing.templates import Template
 ID_HEADER = "sharedpq-id"
 MILLISECOND = 1_000_000
 _UNREADABLE = object()
+# For a name that is not UTF-8, the client returns a result and also sets an error. Only a call from C is sure to
+# notice that. Once Python has optimised a plain call, the error surfaces at some later line instead.
+_read_headers = operator.methodcaller("headers")
 Headers = list[tuple[str, str | bytes | None]]
 
 
@@ -42,7 +46,7 @@ def blocks_of(records: Sequence[Message], reading: Reading) -> list[Block]:
 def _headers_of(record: Message) -> object:
     """Call this only once for a record. After a name that is not UTF-8, a second call crashes the process."""
     try:
-        return record.headers()
+        return _read_headers(record)
     except (UnicodeError, SystemError):
         return _UNREADABLE
 
