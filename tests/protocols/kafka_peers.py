@@ -10,6 +10,7 @@ from tests.protocols import peers
 from tests.protocols.conformance import SECRET, numbers_in
 from tests.support.kafka import MockKafka
 from tests.support.live import until
+from tests.support.sources import LoneSource
 
 # The mock has no SASL, so this login always fails.
 LOGIN = {"security.protocol": "sasl_plaintext", "sasl.mechanism": "PLAIN", "sasl.username": "user"}
@@ -64,7 +65,8 @@ class KafkaSender(peers.Sender):
 
     async def connect(self, relay):
         self.relay = relay
-        await until(lambda: relay._sources["in"]._pull._problem is None)
+        source = relay.source if isinstance(relay, LoneSource) else relay._sources["in"]
+        await until(lambda: source._pull._problem is None)
 
     async def offer(self, event):
         self._kafka.produce(self._topic, [event])
