@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sharedpq.protocols.syslog.frames import SyslogFrames
 from sharedpq.protocols.tcp.source import TcpFrames
 from tests.fuzz import amqp as broker
-from tests.fuzz import bulk, forward, hec, proxy, segments, streams
+from tests.fuzz import bulk, forward, hec, notifications, proxy, segments, streams
 from tests.fuzz import loki as pushes
 from tests.fuzz import otlp as exports
 
@@ -99,3 +99,8 @@ def loki(data):
 @target(*forward.EXAMPLES)
 def fluent(data):
     forward.check(data)
+
+
+@target(*notifications.EXAMPLES)
+def s3_notification(data):
+    notifications.check(data)
