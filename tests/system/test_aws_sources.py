@@ -1,5 +1,6 @@
 """Real nodes that pull from LocalStack, with their destination down, killed, and with an object of a gigabyte."""
 
+import gzip
 import json
 import os
 import threading
@@ -110,9 +111,9 @@ class Gigabyte(BaseHTTPRequestHandler):
             self.wfile.write(PART)
 
 
-@pytest.fixture(params=["generated", *["localstack"] * bool(os.environ.get("BIG_BACKLOG_ON_LOCALSTACK"))])
+@pytest.fixture(params=["generated", "gzip", *["localstack"] * bool(os.environ.get("BIG_BACKLOG_ON_LOCALSTACK"))])
 def gigabyte(request, localstack_endpoint):
-    """Yield a queue that announces the object, and the bucket's endpoint. An upload is slow, so it is on request."""
+    """Yield a queue that announces the object, and the bucket's endpoint. Only on request is it uploaded unpacked."""
     queue = AwsQueue(localstack_endpoint)
     if request.param == "generated":
         queue.send([json.dumps({"Records": [record("huge.log")]}).encode()])
@@ -122,6 +123,10 @@ def gigabyte(request, localstack_endpoint):
             server.shutdown()
         return
     queue.make_bucket()
+    if request.param == "gzip":
+        queue.upload("huge.log.gz", gzip.compress(PART) * PARTS)
+        yield queue, localstack_endpoint
+        return
     place = {"Bucket": queue.name, "Key": "huge.log"}
     upload = place | {"UploadId": queue.s3.create_multipart_upload(**place)["UploadId"]}
     parts = [
