@@ -297,3 +297,11 @@ async def test_large_objects_take_turns_in_a_small_budget_and_small_ones_do_not_
         lone.intake.is_open.set()
         await until(lambda: not aws.messages)
     assert len(lone.intake.events) == 3 * len(LINES) + 1
+
+
+async def test_a_large_object_does_not_wait_for_small_ones_which_may_never_all_be_done(aws):
+    aws.upload("small", b"small")
+    async with pulling(aws.keys("s3"), is_open=False, memory=MemoryBudget(20 * MB)) as lone:
+        await until(lambda: lone.intake.waiting == 1)
+        aws.upload("large.json", b"[%s]" % b",".join([b'"%s"' % line for line in LINES]))
+        await until(lambda: lone.intake.waiting == 2)

@@ -28,7 +28,7 @@ from sharedpq.transport.unacked_buffer import may_read_ahead
 
 MAX_REMEMBERED = 1000  # Messages that were left in the queue with some of their events safe.
 MAX_REPLACEMENTS = 3  # Of an object while it is being read.
-SMALL = MB  # An object that needs no more memory than this never waits for it.
+SMALL = MB  # An object that needs no more memory than this takes no turn with the others.
 
 
 class BucketOptions(Options):
@@ -65,7 +65,7 @@ class S3Source(Consumer[Settings]):
     def __init__(self, settings: Settings, intake: Intake) -> None:
         super().__init__(settings, intake)
         self._client = AwsClient("s3", intake.name, settings.bucket_options)
-        self._reading: set[ObjectEvents] = set()  # Those that are charged to the memory budget.
+        self._large: set[ObjectEvents] = set()  # The objects over SMALL that are being read.
         self._progress: dict[str, dict[str, int]] = {}  # By message and prefix of ids, the events that are safe.
 
     async def update(self, settings: SourceSettings) -> None:
@@ -180,11 +180,9 @@ class S3Source(Consumer[Settings]):
             loop.call_soon_threadsafe(self._pull.warn, "format", f"finds that {printable(doubt)}")
 
         events = ObjectEvents(download, self._intake.name, settings, settings.format, safe, warn)
-        needed = events.memory
-        await share.freed.until(
-            lambda: needed <= SMALL or not self._reading or may_read_ahead(share, share.limit, needed)
-        )
-        self._reading.add(events)
+        if (needed := events.memory) > SMALL:
+            await share.freed.until(lambda: not self._large or may_read_ahead(share, share.limit, needed))
+            self._large.add(events)
         try:
             share.force_charge(events, needed)
             while not events.is_finished:
@@ -197,5 +195,5 @@ class S3Source(Consumer[Settings]):
                         self._pull.warn("dead_letter", f"{kept}, for being larger than max_event")
                     del batch
         finally:
-            self._reading.remove(events)
+            self._large.discard(events)
             share.release(events)
