@@ -20,6 +20,7 @@ BENCHMARKS = (
     "singles",
     "latency",
     "library",
+    "handover",
     "s3",
     "aws",
     "backlog",

@@ -39,6 +39,7 @@ from sharedpq.store.urls import DEFAULT_URL, local_path, open_store, scheme_of
 
 log = logging.getLogger("sharedpq")
 LAST_COMMIT_WAIT = 5.0
+LOCAL_POLL_INTERVAL = 0.1
 
 
 class MigrationSource(NamedTuple):
@@ -141,7 +142,8 @@ class Node:
         ids = Ids(contact.run if isinstance(contact, Contact) else new_run(clock.now(), "", store.rng))
         timing = settings.node.heartbeat_interval, settings.orphans.scan_interval, settings.orphans.threshold
         services = clock.now, clock.steady_now, cpu, MemoryBudget(settings.memory_budget()), Tasks()
-        context = Context(store, node_id, ids, store.rng, *services, *timing)
+        poll_interval = settings.node.poll_interval or (LOCAL_POLL_INTERVAL if store.is_local else None)
+        context = Context(store, node_id, ids, store.rng, *services, *timing, poll_interval)
         return cls(context, settings, contact, source, resources or contextlib.ExitStack(), worker_of)
 
     def queue(
@@ -188,18 +190,23 @@ class Node:
         """Give up a queue whose consumer has stopped. Its backlog stays in the store, for any node that drains it."""
         queue.admission.close()
         queue.reconfigure(queue.settings.model_copy(update={"max_age": None}))
-        # Another node may take over as soon as the lease says so, and would repeat what is not committed.
-        await within(monotonic() + LAST_COMMIT_WAIT, queue.commit())
-        if events := queue.backlog().events:
+        if events := await self.stop_consuming(queue):
             text = "queue %s is no longer drained here; %s wait in the store for a node that drains it"
             log.warning(text, queue.name, plural(events, "event"), extra={"event": "removed", "queue": queue.name})
         if queue.own.index.events or queue.admission.buffered:
             self._left_with_backlog.add(queue.name)
         elif queue.own.listing.is_complete:
             self._left_with_backlog.discard(queue.name)
+        self._leaving.add(queue.name)
+
+    async def stop_consuming(self, queue: Queue) -> int:
+        """Give up a queue's lanes, and return how many events they hold. The fleet learns of it from the next lease."""
+        # Another node may take over as soon as the lease says so, and would repeat what is not committed.
+        await within(monotonic() + LAST_COMMIT_WAIT, queue.commit())
+        events = queue.backlog().events
         queue.stop_consuming()
         self.recovery.give_up_lanes(queue)
-        self._leaving.add(queue.name)
+        return events
 
     async def start(self, *, scan: bool = True) -> None:
         """Try to write the lease, and begin. A store that is full or briefly away does not prevent that.

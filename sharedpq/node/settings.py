@@ -86,6 +86,7 @@ class NodeSettings(Settings):
     on_shutdown: Annotated[Literal["handoff", "keep"], Choice] = "handoff"
     shutdown_timeout: Annotated[Duration, Positive] = 20.0
     memory: Annotated[Size | None, Auto] = None
+    poll_interval: Annotated[Annotated[Duration, Positive] | None, Auto] = None
 
     @pydantic.model_validator(mode="after")
     def _check_memory(self) -> Self:

@@ -32,6 +32,7 @@ class Context:
     heartbeat: float
     scan_interval: float
     threshold: float
+    poll_interval: float | None = None  # For a lane that another process writes. None slows down while it is empty.
     write_gate: WriteGate = field(default_factory=WriteGate)
     send_permit: SendPermit = field(default_factory=SendPermit)
     late_letters: Share = field(default_factory=lambda: Share(LATE_LETTERS_LIMIT))

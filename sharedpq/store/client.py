@@ -47,6 +47,11 @@ class Store:
         return self.backend.remote
 
     @property
+    def is_local(self) -> bool:
+        """Whether it is known to be on one of this host's own disks, which costs nothing to list again and again."""
+        return getattr(self.backend, "is_local", False)
+
+    @property
     def is_mounted(self) -> bool:
         return isinstance(self.backend, Mounted)
 

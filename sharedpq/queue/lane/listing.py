@@ -19,6 +19,7 @@ from sharedpq.queue.lane.scope import Scope
 
 log = logging.getLogger("sharedpq")
 POLL_INTERVAL = 1.0
+NAMES_A_SECOND = 5000
 PACKING_BEATS = 2  # A live writer may go on packing until it has seen the claim on its lane, and ended that write.
 HEAD_NAMES = 100  # Marks, finished segments and unknown files may sort before a lane's first segment.
 
@@ -163,9 +164,15 @@ class Listing:
                 self._setbacks += 1
             self._listing = False
             if self._polling and not failed:
-                longer = min(2 * self._poll_interval, self._context.heartbeat)
-                self._poll_interval = min(POLL_INTERVAL, longer) if self._index.segments else longer
+                self._poll_interval = self._next_poll_interval()
                 self.refresh(self._poll_interval)
+
+    def _next_poll_interval(self) -> float:
+        if fixed := self._context.poll_interval:
+            # A long lane is slow to list, and its newest events are in no hurry.
+            return max(fixed, min(POLL_INTERVAL, len(self._index.segments) / NAMES_A_SECOND))
+        longer = min(2 * self._poll_interval, self._context.heartbeat)
+        return min(POLL_INTERVAL, longer) if self._index.segments else longer
 
     async def _list(self) -> None:
         index, generation, started = self._index, self._generation, monotonic()

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from sharedpq.base.errors import StoreUnavailable
 from sharedpq.base.text import printable
 from sharedpq.store.backends import files
-from sharedpq.store.backends.mounts import Pin, fuse_type
+from sharedpq.store.backends.mounts import Pin, fuse_type, is_on_network
 from sharedpq.store.contract import Flaw, Missing, Page, PermanentFailure, Space, Stored
 
 _RACES = 5  # How often to start again when another node removes a file or a folder under us.
@@ -30,9 +30,11 @@ class FilesystemBackend:
         self._linked: set[str] = set()  # Subfolders whose entry in their parent is known to be on disk.
         self._linking = threading.Lock()
         self._pin: Pin | None = None
+        self.is_local = False  # `prepare` finds out.
 
     def prepare(self, folders: Sequence[str]) -> None:
         self._revalidate("")
+        self.is_local = not is_on_network(self._root)
         try:
             files.make_tree(self._root)
             for folder in folders:

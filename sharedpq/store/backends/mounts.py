@@ -1,4 +1,4 @@
-"""What is mounted at a store's path: whether it is still the same store, and whether it is FUSE."""
+"""What is mounted at a store's path: whether it is still the same store, and what type it has."""
 
 import os
 from collections import deque
@@ -9,6 +9,7 @@ from sharedpq.store.backends.files import GONE, failure
 from sharedpq.store.contract import Missing, StoreChanged
 
 MOUNT_TABLE = "/proc/self/mountinfo"
+NETWORK_TYPES = ("nfs", "cifs", "smb", "ceph", "lustre", "gpfs", "beegfs", "fuse")
 
 
 class Pin:
@@ -67,7 +68,15 @@ def _is_same_file(one: os.stat_result, other: os.stat_result) -> bool:
 
 
 def fuse_type(path: str) -> str | None:
-    """Return the type of the FUSE filesystem that holds a path, or would hold it. Only Linux tells."""
+    return next((kind for kind in _types_at(path) if kind.startswith("fuse")), None)
+
+
+def is_on_network(path: str) -> bool:
+    return any(kind.startswith(NETWORK_TYPES) for kind in _types_at(path))
+
+
+def _types_at(path: str) -> list[str]:
+    """Return the type of each mount of the filesystem that holds a path, or would hold it. Only Linux tells."""
     while not os.path.exists(path):
         path = os.path.dirname(path)
     try:
@@ -75,6 +84,5 @@ def fuse_type(path: str) -> str | None:
         with open(MOUNT_TABLE, errors="replace") as table:
             mounts = [line for line in table if line.split()[2] == f"{os.major(device)}:{os.minor(device)}"]
     except OSError:
-        return None
-    kinds = (line.partition(" - ")[2].partition(" ")[0] for line in mounts)
-    return next((kind for kind in kinds if kind.startswith("fuse")), None)
+        return []
+    return [line.partition(" - ")[2].partition(" ")[0] for line in mounts]
