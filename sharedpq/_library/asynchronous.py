@@ -3,15 +3,19 @@
 import asyncio
 import math
 import os
-from collections.abc import Generator, Iterable, Iterator
+import traceback
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from types import TracebackType
-from typing import Any, Self, Unpack, overload
+from typing import Any, NamedTuple, Self, Unpack, overload
 
-from msgspec.structs import replace
+import msgspec
 
-from sharedpq._library.events import Event, Value, blocks_of, events_of, parts_of
+from sharedpq._library.consumer import Consumer, Part
+from sharedpq._library.events import DeadLetter, Event, Value, blocks_of, events_of, letters_of, parts_of
 from sharedpq._library.options import (
+    Compression,
     LibraryQueueSettings,
     NodeOptions,
     QueueOptions,
@@ -20,27 +24,34 @@ from sharedpq._library.options import (
     deadline_for,
     fleet_settings,
     queue_settings,
+    seconds_of,
 )
+from sharedpq._library.sending import SEGMENT_SIZE, OwnLane, own_lane
 from sharedpq.base.errors import Closed, ConfigError, Error, StoreUnavailable
 from sharedpq.base.tasks import monotonic
-from sharedpq.base.units import MB
-from sharedpq.format.block import Block, Limits, count_of, size_of
+from sharedpq.format.block import Block, count_of, size_of
 from sharedpq.node import node as running
 from sharedpq.node.consumer_health import ConsumerHealth
-from sharedpq.queue import batch as core
+from sharedpq.node.contact import existing_store
+from sharedpq.queue.totals import Backlog
 from sharedpq.store.urls import DEFAULT_URL
 
-_BATCH_SIZE = 16 * MB
 _GRACE = 3.0  # A read or a write that has begun gets this long, however short the timeout.
 _CHECK_INTERVAL = 1.0
+
+
+class Stats(NamedTuple):
+    events: int
+    bytes: int
+    oldest_seconds: float | None  # None if there is no event.
 
 
 class Batch:
     """Events from one lane, in order. The first of `ack`, `nack` and `reject` decides; later ones do nothing."""
 
-    def __init__(self, queue: "Queue", batch: core.Batch | None) -> None:
-        self._queue, self._batch = queue, batch
-        self._blocks = batch.blocks if batch else []
+    def __init__(self, queue: "Queue", part: Part | None) -> None:
+        self._queue, self._consumer, self._part = queue, queue._consumer, part
+        self._blocks = part.blocks if part else []
 
     @cached_property
     def _events(self) -> list[Event]:
@@ -63,24 +74,28 @@ class Batch:
 
     async def ack(self) -> None:
         """Finish the events. A crash within `commit_interval` may still repeat them."""
-        if batch := self._decide():
-            batch.delivered(batch.blocks)
-            self._queue._health.note_success()
-            self._queue._close_batch(batch)
+        if part := self._decide():
+            self._consumer.ack(part)
 
-    async def nack(self) -> None:
-        """Hand the events out again."""
-        if batch := self._batch:
-            self._batch = None
-            self._queue._close_batch(batch)
+    async def nack(self, delay: Time | None = None) -> None:
+        """Count a failed attempt, and hand the events out again after the delay, or else after `retry_backoff`."""
+        await self._fail(seconds_of("delay", delay), "it was nacked")
 
-    async def reject(self, reason: str) -> None:
-        """Keep the events as dead letters, and go on without them."""
-        if batch := self._decide():
-            try:
-                await batch.dead_letter([replace(block, reason=str(reason) or "rejected") for block in batch.blocks])
-            finally:
-                self._queue._close_batch(batch)
+    async def reject(self, reason: str, events: Iterable[Event] | None = None) -> None:
+        """Keep the events as dead letters. If only some `events` are given, the batch stays open for the rest."""
+        reason = str(reason) or "rejected"
+        if events is None:
+            if part := self._decide():
+                await self._consumer.reject(part, reason)
+        elif (ids := self._ids_of(events)) and self._part:
+            self._queue._node._check()
+            await self._consumer.reject_some(self._part, ids, reason)
+
+    async def extend(self) -> bool:
+        """Start `ack_timeout` again. Return False if that has passed already, or the batch is decided."""
+        if self._part:
+            self._queue._node._check()
+        return self._part is not None and self._consumer.extend(self._part)
 
     async def __aenter__(self) -> Self:
         return self
@@ -88,22 +103,47 @@ class Batch:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        await (self.nack() if kind else self.ack())
+        if not kind:
+            await self.ack()
+        elif issubclass(kind, Exception):
+            await self._fail(None, describe_error(error))
+        else:
+            self._give_back()  # Ctrl-C, an exit or a cancellation says nothing of the events.
 
-    def _decide(self) -> core.Batch | None:
-        if batch := self._batch:
+    def _decide(self) -> Part | None:
+        if part := self._part:
             self._queue._node._check()
-            self._batch = None
-        return batch
+            self._part = None
+        return part
+
+    async def _fail(self, delay: float | None, cause: str) -> None:
+        if part := self._part:
+            self._part = None
+            await self._consumer.nack(part, delay, cause)
+
+    def _give_back(self) -> None:
+        if part := self._part:
+            self._part = None
+            self._consumer.give_back(part)
+
+    def _ids_of(self, events: Iterable[Event]) -> set[str]:
+        ids = {getattr(event, "id", "") for event in events}
+        if not ids <= {event.id for event in self._events}:
+            raise ConfigError("events: each must be an Event of this batch")
+        return ids
+
+
+def describe_error(error: BaseException | None) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
 class Queue:
     def __init__(self, node: "Node", name: str, settings: LibraryQueueSettings) -> None:
         self.name = name
         self._node, self._settings = node, settings
-        self._health = ConsumerHealth(node._core.context.now)
-        self._core = node._core.queue(name, settings, health=self._health)
-        self._open: dict[core.Batch, asyncio.TimerHandle] = {}  # Each with the timer of its `ack_timeout`.
+        health = ConsumerHealth(node._core.context.now)
+        self._core = node._core.queue(name, settings, health=health)
+        self._consumer = Consumer(node._core, self._core, settings, health)
 
     async def put(self, event: Value, *, timeout: Time | None = None, wait: bool = True) -> bool:
         """Return once the event is durable, or with `wait=False` once it is buffered.
@@ -132,25 +172,60 @@ class Queue:
         self._node._check()
         if not isinstance(max_events, int) or isinstance(max_events, bool) or max_events < 1:
             raise ConfigError(f"max_events: must be a whole number, 1 or more, not {max_events!r}")
-        node, queue, limits = self._node._core, self._core, Limits(max_events, _BATCH_SIZE)
+        node, queue, take = self._node._core, self._core, self._consumer.take
         deadline, grace = deadline_for(timeout), monotonic() + _GRACE
-        node.consume(queue)
         # Nothing wakes a waiter when the node fails, so look now and then.
-        while not (batch := await queue.take(limits, min(monotonic() + _CHECK_INTERVAL, deadline or math.inf))):
+        while not (part := await take(max_events, min(monotonic() + _CHECK_INTERVAL, deadline or math.inf))):
             self._node._check()
             if deadline is not None and monotonic() >= deadline:
                 if monotonic() >= grace or not (node.is_searching or queue.is_fetching):
                     break
                 deadline = monotonic() + 0.02
-        if batch:
-            self._open[batch] = self._node._loop.call_later(self._settings.ack_timeout, self._close_batch, batch)
-        return Batch(self, batch)
+        return Batch(self, part)
 
-    def _close_batch(self, batch: core.Batch) -> None:
-        """Hand out again whatever of the batch is unfinished."""
-        if timer := self._open.pop(batch, None):
-            timer.cancel()
-        batch.close()
+    async def stats(self) -> Stats:
+        """Return what is durable and not finished, in this node's own lane and those that it has adopted."""
+        self._node._check()
+        own, asked_at = self._core.own, monotonic()
+        if not own.draining:
+            own.listing.refresh()  # Another process may be draining it.
+        if not await self._core.changed.until(
+            lambda: own.listing.is_complete and (own.draining or own.listing.listed_at >= asked_at),
+            asked_at + self._node._core.store.deadline,
+        ):
+            raise StoreUnavailable(f"the backlog of queue {self.name} cannot be listed")
+        backlog = Backlog.total({own.id.node: own.index.backlog(), **self._core.owned_backlogs()}.values())
+        age = None if backlog.oldest is None else max(0.0, self._node._core.context.now() - backlog.oldest)
+        return Stats(backlog.events, backlog.bytes, age)
+
+    async def dead_letters(self) -> AsyncIterator[DeadLetter]:
+        """Yield the queue's dead letters from every node, oldest first. They stay in the store."""
+        async for letters in self._dead_letter_groups():
+            for letter in letters:
+                yield letter
+
+    async def replay_dead_letters(self) -> int:
+        """Put the queue's dead letters into this node's lane, with their ids, and return how many there were."""
+        from sharedpq.operations.dead_letters import Selection, in_turn, record
+
+        self._node._check()
+        store, counts = self._node._core.store, list[int]()
+        # A letter that is rejected again meanwhile must not go round for ever.
+        if await (selection := await Selection(store, self.name).pinned()).queues():
+            try:
+                async with in_turn(store):
+                    await selection.replay(self._core, counts.append)
+            finally:
+                await record(store, "replay", self.name, sum(counts))
+        return sum(counts)
+
+    async def _dead_letter_groups(self) -> AsyncIterator[list[DeadLetter]]:
+        from sharedpq.operations.dead_letters import Selection
+
+        self._node._check()
+        async for group in Selection(self._node._core.store, self.name).groups(self.name):
+            yield letters_of(block for bundle in group for block in bundle.chosen)
+            self._node._check()
 
     async def _put(self, blocks: list[Block], timeout: Time | None, wait: bool) -> int:
         self._node._check()
@@ -186,11 +261,14 @@ class Node:
     """This process's place in the fleet."""
 
     def __init__(self, node: running.Node) -> None:
-        self.id = node.id
         self._core = node
         self._queues: dict[str, Queue] = {}
         self._process = os.getpid()
         self._loop = asyncio.get_running_loop()
+
+    @property
+    def id(self) -> str:
+        return self._core.id
 
     def queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
         """Return the queue with this name. Its options are fixed by the first call."""
@@ -211,12 +289,13 @@ class Node:
         flushed_by = self._core.begin_stop().idle_by
         try:
             for queue in self._queues.values():
-                for batch in list(queue._open):
-                    queue._close_batch(batch)
+                queue._consumer.give_all_back()
             for queue in self._queues.values():
                 await queue._flush_by(flushed_by)
         finally:
             await self._core.stop()
+            for queue in self._queues.values():
+                await queue._consumer.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -264,3 +343,37 @@ class _Opening:
 def open(url: Url = DEFAULT_URL, **options: Unpack[NodeOptions]) -> _Opening:
     """Join the store at a path or URL, making it if it is new."""
     return _Opening(url, options)
+
+
+async def send(
+    url: Url,
+    queue: str,
+    events: Iterable[Value],
+    *,
+    compression: Compression = "none",
+    store_id: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> int:
+    """Store events without joining the fleet, and return how many there were, once all are durable."""
+    parts = parts_of(events, SEGMENT_SIZE)
+    async with _lane_for(url, queue, compression, store_id, options) as lane:
+        return sum([await lane.write(part) for part in parts])
+
+
+def _lane_for(
+    url: Url, queue: str, compression: Compression, store_id: str | None, options: Mapping[str, Any] | None
+) -> AbstractAsyncContextManager[OwnLane]:
+    settings = fleet_settings(url, {"id": store_id, "options": options or {}})
+    return own_lane(settings.store, queue, queue_settings(queue, {"compression": compression}).codec)
+
+
+async def status(
+    url: Url = DEFAULT_URL, *, store_id: str | None = None, options: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Return what `sharedpq status --json` prints. This writes nothing, and does not join the fleet."""
+    from sharedpq.operations.status import read_status
+
+    settings = fleet_settings(url, {"id": store_id, "options": options or {}})
+    async with existing_store(settings.store) as (store, found_id):
+        found = await read_status(store, found_id, settings.orphans.threshold)
+    return msgspec.json.decode(msgspec.json.encode(found), type=dict[str, Any])

@@ -10,7 +10,9 @@ from typing import Generic, TypeVar
 
 import uvloop
 
+from sharedpq._library.own_logs import OWN_LOGS, wait_for_answer
 from sharedpq.base.errors import Closed, Error
+from sharedpq.base.threads import OwnThread, is_own_thread
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ class _Call(Generic[T]):
             self._task.cancel()
 
     def result(self) -> T:
-        if (task := self._ended.get()).cancelled():
+        if (task := wait_for_answer(self._ended)).cancelled():
             raise Closed("the node is closed")
         return task.result()
 
@@ -47,18 +49,29 @@ class Portal:
         self._gate = threading.RLock()  # A signal handler may come in while its own thread holds it.
         self._closed = False
         self._tasks: list[asyncio.Task[None]] = []
-        self._thread = threading.Thread(target=self._run, name="sharedpq", daemon=True)
+        OWN_LOGS.acquire()
+        self._thread = OwnThread(target=self._run, name="sharedpq", daemon=True)
         self._thread.start()
 
     @property
-    def is_usable(self) -> bool:
-        return self._process == os.getpid() and not self._closed
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child, which has the portal but not its thread."""
+        return self._process != os.getpid()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
 
     def check(self) -> None:
-        if self._process != os.getpid():
-            raise Error("this node was opened before a fork; open one in each process, after the fork")
+        if self.is_inherited:
+            raise Error("this was opened before a fork, and belongs to the parent; open a node after the fork")
+        self.check_thread()
         if self._closed:
             raise Closed("the node is closed")
+
+    def check_thread(self) -> None:
+        if is_own_thread():  # The garbage collector can run a program's code there.
+            raise Error("a blocking call from one of sharedpq's own threads would wait for itself")
 
     def send(self, callback: Callable[[], object]) -> None:
         """Have the loop run `callback` before it stops, or raise Closed."""
@@ -88,10 +101,12 @@ class Portal:
 
     def close(self) -> None:
         with self._gate:
-            if not self._closed:
+            if is_first := not self._closed:
                 self._closed = True
                 self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+        if is_first:
+            OWN_LOGS.release()
 
     def _run(self) -> None:
         # On its way out the runner cancels what is left, which releases any caller that still waits.

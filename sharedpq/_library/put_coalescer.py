@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from sharedpq._library.own_logs import wait_for_answer
 from sharedpq._library.portal import Portal
 from sharedpq.base.errors import Closed
 from sharedpq.base.tasks import Signal, monotonic
@@ -44,7 +45,7 @@ class PutCoalescer:
         self._portal.check()  # If it is still open, `_ended` is yet to come and will find this put.
         if len(self._waiting) >= self._expected:
             self._portal.send(self._arrived.notify)
-        if isinstance(answer := put.answer.get(), Exception):
+        if isinstance(answer := wait_for_answer(put.answer), Exception):
             raise copy.copy(answer) from answer.__cause__  # Each thread gets a traceback of its own.
         return answer
 

@@ -12,7 +12,16 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+IDLE_JOIN = 0.1
 _Job = tuple["asyncio.Future[Any]", Callable[..., Any], tuple[Any, ...]]
+
+
+class OwnThread(threading.Thread):
+    """One that the library's blocking calls wait for. So it must not wait for the program, nor make such a call."""
+
+
+def is_own_thread() -> bool:
+    return isinstance(threading.current_thread(), OwnThread)
 
 
 class Runner(Protocol):
@@ -45,16 +54,16 @@ class Threads:
     def __init__(self, limit: int) -> None:
         self._slots = asyncio.Semaphore(limit)
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._started = 0
+        self._started: list[OwnThread] = []
         self._busy = 0
 
     async def run(self, call: Callable[..., T], *args: Any) -> T:
         await self._slots.acquire()
         self._busy += 1
-        if self._busy > self._started:
+        if self._busy > len(self._started):
             with contextlib.suppress(*[RuntimeError] if self._started else []):  # Python 3.12 starts none at exit.
-                threading.Thread(target=self._work, name="sharedpq-io", daemon=True).start()
-                self._started += 1
+                (thread := OwnThread(target=self._work, name="sharedpq-io", daemon=True)).start()
+                self._started.append(thread)
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._jobs.put((future, call, args))
         try:
@@ -65,8 +74,11 @@ class Threads:
             del future
 
     def close(self) -> None:
-        for _ in range(self._started):
+        """Idle threads have ended when this returns. If a call is still under way, they end after it."""
+        for _ in self._started:
             self._jobs.put(None)
+        for thread in () if self._busy else self._started:
+            thread.join(IDLE_JOIN)
 
     def _work(self) -> None:
         while job := self._jobs.get():

@@ -5,16 +5,12 @@ import contextlib
 import functools
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import uvloop
 
 from sharedpq.base.errors import Error
-from sharedpq.fleet.identity import require_store
-from sharedpq.node.settings import StoreSettings
-from sharedpq.store.client import Store
-from sharedpq.store.urls import open_store
 
 T = TypeVar("T")
 
@@ -75,10 +71,3 @@ async def until_interrupted(
     """For a command whose ordinary end is a signal."""
     with contextlib.suppress(Interrupted):
         await interruptible(work, before_dying, reloads=reloads)
-
-
-@contextlib.asynccontextmanager
-async def existing_store(settings: StoreSettings) -> AsyncIterator[tuple[Store, str]]:
-    """Yield a store and its id. This never creates one."""
-    with contextlib.closing(await open_store(settings.url, settings.options)) as store:
-        yield store, await require_store(store, settings.id)

@@ -1,12 +1,13 @@
 """A node's first contact with its store: all that it must learn there before it writes anything."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 from sharedpq.base.errors import StoreUnavailable
 from sharedpq.fleet import history
-from sharedpq.fleet.identity import ensure_store
+from sharedpq.fleet.identity import ensure_store, require_store
 from sharedpq.fleet.leases import list_leases
 from sharedpq.fleet.spellings import Spellings
 from sharedpq.fleet.survey import list_lanes
@@ -14,6 +15,7 @@ from sharedpq.format.names import lane_folder, new_run, parse_name
 from sharedpq.node.settings import FleetSettings, StoreSettings
 from sharedpq.store.client import Store
 from sharedpq.store.contract import NoSpace, PermanentFailure
+from sharedpq.store.urls import open_store
 
 BRIEF_DEADLINE = 4.0
 RETRY_INTERVAL = 2.0
@@ -31,6 +33,13 @@ async def make_contact(store: Store, settings: FleetSettings, node: str) -> Cont
     await store.now()
     clock, spellings = store.clock, await Spellings.read(store, node, settings.orphans.threshold)
     return Contact(store_id, new_run(clock.now(), await _highest_run(store, node, clock.now()), store.rng), spellings)
+
+
+@contextlib.asynccontextmanager
+async def existing_store(settings: StoreSettings) -> AsyncIterator[tuple[Store, str]]:
+    """Yield a store and its id. This never creates one."""
+    with contextlib.closing(await open_store(settings.url, settings.options)) as store:
+        yield store, await require_store(store, settings.id)
 
 
 async def wait_for_contact(

@@ -11,13 +11,14 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
+from typing import Literal
 
 from msgspec.structs import replace
 
 from sharedpq.base.errors import Error, InvariantBroken
 from sharedpq.base.tasks import each, monotonic
 from sharedpq.base.threads import Inline
-from sharedpq.base.units import MB, format_duration
+from sharedpq.base.units import MB, format_duration, plural
 from sharedpq.fleet import history
 from sharedpq.fleet.listings import segment_pages
 from sharedpq.fleet.survey import list_queues
@@ -59,6 +60,12 @@ async def in_turn(store: Store, on_wait: Callable[[], None] = lambda: None) -> A
         if not tries:
             on_wait()
         await asyncio.sleep(store.rng.uniform(0.5, 1.5))
+
+
+async def record(store: Store, kind: Literal["replay", "clear"], queue: str, events: int) -> None:
+    if events:
+        text = f"{kind}ed {plural(events, 'dead letter')} of queue {queue}"
+        await history.record(store, history.Entry(f"dead{kind}", 0, "", text, queue, events))
 
 
 @dataclass(frozen=True)
@@ -113,7 +120,7 @@ class Selection:
         """Queue the letters again, with their ids. Their age in the queue counts from now. Call it `in_turn`."""
         async for group in self.groups(queue.name):
             if blocks := [replace(block, reason="") for bundle in group for block in bundle.chosen]:
-                room = await queue.admission.reserve(size_of(blocks), monotonic() + ROOM_TIMEOUT)
+                room = await queue.admission.reserve(size_of(blocks), monotonic() + ROOM_TIMEOUT, may_drop=False)
                 if await queue.write(blocks, room, renewed=True):
                     raise InvariantBroken("a replay must never drop")
                 queue.totals.count_replayed(count_of(blocks))

@@ -45,13 +45,15 @@ class Admission:
         """Until when a request waits for the lane's listing, which says how full the queue is."""
         return self._lane.listing.begun_at + LISTING_WAIT
 
-    async def reserve(self, size: int, deadline: float | None, *, is_copy: bool = False) -> Reservation:
+    async def reserve(
+        self, size: int, deadline: float | None, *, is_copy: bool = False, may_drop: bool = True
+    ) -> Reservation:
         """Wait for room until the deadline, then raise QueueFull or StoreUnavailable.
 
         `is_copy` says that the same events have room in another queue already. They do not wait for the memory
-        budget then, since their own reservations may be what fills it.
+        budget then, since their own reservations may be what fills it. Unless it `may_drop`, it waits under any policy.
         """
-        if not self._waiting and (reservation := self._try(size, is_copy)):
+        if not self._waiting and (reservation := self._try(size, is_copy, may_drop)):
             return reservation
         self._waiting += 1
         first_cause = self._fullness(size)  # Room that comes too late does not make it the store's fault.
@@ -59,7 +61,7 @@ class Admission:
             if deadline is not None and not self._lane.listing.is_complete:
                 deadline = max(deadline, self._counted_by + 0.1)
             async with asyncio.timeout_at(deadline), self._line:
-                while not (reservation := self._try(size, is_copy)):
+                while not (reservation := self._try(size, is_copy, may_drop)):
                     await self._gate.changed.wait(monotonic() + POLL_INTERVAL / 2)
                 return reservation
         except TimeoutError:
@@ -115,9 +117,9 @@ class Admission:
     def reopen(self) -> None:
         self.is_closed = False
 
-    def _try(self, size: int, is_copy: bool) -> Reservation | None:
+    def _try(self, size: int, is_copy: bool, may_drop: bool) -> Reservation | None:
         """Return None if the request must wait."""
-        gate, lane, policy = self._gate, self._lane, self._settings.when_full
+        gate, lane, policy = self._gate, self._lane, self._settings.when_full if may_drop else "block"
         if self.is_closed:
             raise Closed("the node is stopping")
         if gate.closed_by and not gate.shortage:

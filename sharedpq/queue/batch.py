@@ -44,6 +44,15 @@ class Batch:
         """Whether all that is left of it has been finished in another way, as by `sharedpq clear`."""
         return not any(map(self.lane.index.finished.gaps, self._unfinished))
 
+    def hand_over_blocks(self) -> list[Block]:
+        """Return the blocks and forget them, so that one event which waits for long keeps no other in memory."""
+        blocks, self.blocks = self.blocks, []
+        return blocks
+
+    def has_unfinished(self, blocks: Sequence[Block]) -> bool:
+        spans = (span for block in blocks for span in self._unfinished.within(block.span))
+        return any(map(self.lane.index.finished.gaps, spans))
+
     def delivered(self, blocks: Sequence[Block]) -> None:
         moved, self._moved = self._moved, []
         self._note_sent(self._finish([*blocks, *moved]))

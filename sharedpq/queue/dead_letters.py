@@ -31,6 +31,8 @@ class DeadLetters:
 
     async def write(self, blocks: Sequence[Block]) -> None:
         """Return once the blocks, each with its `reason`, are durable."""
+        if not blocks:
+            return
         context, gate, store = self._context, self._context.write_gate, self._context.store
         if gate.is_down:
             if gate.closed_by:

@@ -1,5 +1,6 @@
 """What a user is told about a mistake, and which names are public."""
 
+import json
 import subprocess
 import sys
 from importlib.resources import files
@@ -8,6 +9,8 @@ import pytest
 
 import sharedpq
 from sharedpq._library.options import LibraryQueueSettings, QueueOptions
+
+SHARED_NAMES = {"Batch", "Node", "Queue", "open", "send", "status"}
 
 
 @pytest.mark.parametrize("open_", [sharedpq.open, sharedpq.aio.open])
@@ -19,6 +22,8 @@ from sharedpq._library.options import LibraryQueueSettings, QueueOptions
         ({"threshold": "soon"}, "threshold: 'soon' is not a duration"),
         ({"threshold": 5}, "at least three heartbeats"),
         ({"node": "a/b"}, "not a valid name"),
+        ({"adopt": False, "enabled": True}, "adopt: contradicts enabled"),
+        ({"poll_interval": 0}, "poll_interval: must be more than 0"),
         ({"on_shutdown": "kep"}, "did you mean 'keep'"),
     ],
 )
@@ -36,6 +41,8 @@ def test_open_names_a_bad_argument_and_makes_no_store(path, open_, options, mess
         ("q", {"threshold": "2m"}, r"give it to open\(\)"),
         ("q", {"max_size": "lots"}, "max_size: 'lots' is not a size"),
         ("q", {"ack_timeout": 0}, "ack_timeout: must be more than 0"),
+        ("q", {"max_attempts": 0}, "max_attempts: should be greater than 0"),
+        ("q", {"retry_backoff": "soon"}, "retry_backoff: 'soon' is not a duration"),
         ("q", {"drain_rate": 10}, "newest_first"),
         ("a/b", {}, "not a valid name"),
         ("source.web", {}, "reserved"),
@@ -71,13 +78,22 @@ def test_a_place_that_cannot_be_a_store_is_named(path):
         sharedpq.open(path)
 
 
+def test_the_newer_names_of_options_work_as_the_older_ones(node, path):
+    store_id = sharedpq.status(path)["store"]["id"]
+    with sharedpq.open(path, node="other", store_id=store_id, id=store_id, adopt=False):
+        leases = [json.loads(file.read_bytes()) for file in (path / "nodes").glob("other*")]
+        assert [lease["adopts"] for lease in leases] == [False]
+    with pytest.raises(sharedpq.ConfigError, match="has the id"):
+        sharedpq.open(path, store_id="0" * 32)
+
+
 def test_every_queue_setting_is_an_argument():
     assert set(QueueOptions.__annotations__) == set(LibraryQueueSettings.model_fields)
 
 
 def test_the_public_names():
     errors = {"Closed", "ConfigError", "Error", "QueueFull", "StoreUnavailable"}
-    assert set(sharedpq.__all__) == errors | {"Batch", "Event", "Node", "Queue", "aio", "open"}
+    assert set(sharedpq.__all__) == errors | SHARED_NAMES | {"DeadLetter", "Event", "LoggingHandler", "Stats", "aio"}
     assert all(issubclass(getattr(sharedpq, name), sharedpq.Error) for name in errors)
     assert files("sharedpq").joinpath("py.typed").is_file()
 
@@ -88,11 +104,11 @@ def test_the_public_members(node, queue):
 
     queue.put(b"one")
     batch = queue.get()
-    assert set(sharedpq.aio.__all__) == {"Batch", "Node", "Queue", "open"}
+    assert set(sharedpq.aio.__all__) == SHARED_NAMES
     assert members(node) == {"id", "queue", "close"}
-    assert members(queue) == {"name", "put", "put_many", "flush", "get"}
-    assert members(batch) == {"ack", "nack", "reject"}
-    assert members(batch[0]) == {"data", "id", "time"}
+    assert members(queue) == {"name", "put", "put_many", "flush", "get", "stats", "dead_letters", "replay_dead_letters"}
+    assert members(batch) == {"ack", "nack", "reject", "extend"}
+    assert members(batch[0]) == {"data", "id", "time", "json"}
 
 
 @pytest.mark.parametrize("name", ["Batch", "Node", "Queue"])

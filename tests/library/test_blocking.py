@@ -51,7 +51,7 @@ def test_a_value_comes_back_as_bytes(queue, value, stored):
     assert data(queue.get(timeout=SOON)) == [stored]
 
 
-@pytest.mark.parametrize("value", [None, 7, (1, 2), object(), {"key": object()}], ids=range(5))
+@pytest.mark.parametrize("value", [object(), {"key": object()}, print], ids=range(3))
 def test_other_values_are_refused(queue, path, value):
     with pytest.raises(TypeError):
         queue.put(value)

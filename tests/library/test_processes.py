@@ -11,7 +11,7 @@ import sharedpq
 def run(path, code):
     script = "import os, signal, sys, sharedpq\nnode = sharedpq.open(sys.argv[1], node='a')\nqueue = node.queue('q')\n"
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script + textwrap.dedent(code), path]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, process_group=0)
 
 
 def backlog(path, count):
@@ -54,6 +54,55 @@ def test_an_interrupted_get_leaves_the_queue_usable(path):
     assert (done.stdout, done.stderr) == ("b'after'\n", "")
 
 
+def test_ctrl_c_just_after_a_batch_was_taken_leaves_it_to_the_next_get(path):
+    code = """
+        from sharedpq._library import portal
+
+        def interrupted(call, result=portal._Call.result):
+            portal._Call.result = result
+            result(call)
+            raise KeyboardInterrupt
+
+        queue = node.queue('strict', max_attempts=1)
+        queue.put(b'taken')
+        portal._Call.result = interrupted
+        try:
+            queue.get()
+        except KeyboardInterrupt:
+            print(queue.get(timeout=20)[0].data)
+    """
+    done = run(path, code)
+    assert (done.stdout, done.stderr) == ("b'taken'\n", "")
+
+
+def test_a_node_with_a_default_id_opens_again_in_each_child_with_its_queues_options(path):
+    code = """
+        import threading
+        node.close()
+        os.chdir(sys.argv[1])
+        node = sharedpq.open('.')
+        queue = node.queue('q', max_size=1, when_full='drop_new')
+        os.chdir('/')
+        queue.put(b'parent', wait=False)
+        here, there = os.pipe()
+        for number in range(2):
+            if not os.fork():
+                threads = [threading.Thread(target=queue.put, args=[b'child %d' % number]) for _ in range(4)]
+                [thread.start() for thread in threads], [thread.join() for thread in threads]
+                print(node.id, node.queue('q').put(b'dropped'), flush=True)
+                os.write(there, b'x')
+                signal.pause()
+        [os.read(here, 1) for _ in range(2)]
+        print(node.id, len(os.listdir(sys.argv[1] + '/nodes')), flush=True)
+        node.close()
+        os.killpg(0, signal.SIGKILL)
+    """
+    *children, parent = [line.split() for line in run(path, code).stdout.splitlines()]
+    assert len({parent[0], *(id for id, _ in children)}) == int(parent[1]) == 3
+    assert [stored for _, stored in children] == ["False", "False"]
+    assert sorted(backlog(path, 3)) == [b"child 0", b"child 1", b"parent"]
+
+
 def test_a_signal_handler_may_close_the_node(path):
     code = """
         signal.signal(signal.SIGALRM, lambda *_: node.close())
@@ -67,7 +116,7 @@ def test_a_signal_handler_may_close_the_node(path):
     assert (done.stdout, done.stderr) == ("closed\n", "")
 
 
-def test_a_forked_child_is_told_to_open_its_own_node(path):
+def test_a_forked_child_is_told_to_open_its_own_node_if_the_parents_has_a_chosen_id(path):
     code = """
         queue.put(b'parent before')
         if not os.fork():

@@ -45,9 +45,9 @@ def crowded(path, turns, **options):
     with ThreadPoolExecutor(THREADS + 1) as pool, sharedpq.open(path, min_free_space=0) as node:
         queue = node.queue("events", **options)
         first = pool.submit(queue.put, b"first!!")
-        wait_until(lambda: queue._coalescer._writing, "the first write")
+        wait_until(lambda: queue._open.coalescer._writing, "the first write")
         puts = [pool.submit(node.queue("events").put, event) for event in EVENTS]
-        wait_until(lambda: len(queue._coalescer._waiting) == THREADS, "every thread to wait")
+        wait_until(lambda: len(queue._open.coalescer._waiting) == THREADS, "every thread to wait")
         turns.put(None)
         assert first.result(SOON)
         yield queue, puts

@@ -8,8 +8,9 @@ from sharedpq.base.units import format_size, format_time, plural
 from sharedpq.cli.empty_queue import no_events_in
 from sharedpq.cli.options import ConfigFile, StoreUrl, Yes, queue_name
 from sharedpq.cli.output import confirm, console, progress, table, tell
-from sharedpq.cli.runtime import existing_store, interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import load_config
+from sharedpq.node.contact import existing_store
 from sharedpq.node.settings import FleetSettings, StoreSettings
 from sharedpq.operations.clearing import Counted, clear_backlog, count_backlog
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -16,12 +16,12 @@ from sharedpq.base.units import format_time, plural
 from sharedpq.cli.logs import set_up_logs
 from sharedpq.cli.options import AsJson, ConfigFile, StoreUrl, Yes, duration, queue_name
 from sharedpq.cli.output import confirm, console, print_json, progress, table, tell
-from sharedpq.cli.runtime import existing_store, interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import as_command, load_config
-from sharedpq.fleet import history
+from sharedpq.node.contact import existing_store
 from sharedpq.node.node import Node
 from sharedpq.operations.causes import ANY, OTHERS, Cause, Causes, commonest
-from sharedpq.operations.dead_letters import Bundle, Selection, in_turn
+from sharedpq.operations.dead_letters import Bundle, Selection, in_turn, record
 
 if TYPE_CHECKING:
     from sharedpq.relay.config.model import Config
@@ -93,8 +93,7 @@ def replay(
         if names := await selection.queues():
             async with in_turn(selection.store, _say_waiting):
                 for name in names:
-                    keys = settings.queue_settings(name).model_copy(update={"when_full": "block"})
-                    await selection.replay(node.queue(name, keys), partial(advance, name))
+                    await selection.replay(node.queue(name, settings.queue_settings(name)), partial(advance, name))
 
     async def work() -> None:
         async with _select(settings, queue, since, reason) as selection:
@@ -181,7 +180,9 @@ def _print_rows(rows: list[Cause]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _counting(selection: Selection, kind: str, verb: str) -> AsyncIterator[Callable[[str, int], None]]:
+async def _counting(
+    selection: Selection, kind: Literal["replay", "clear"], verb: str
+) -> AsyncIterator[Callable[[str, int], None]]:
     """Show progress, and however the work ends, say what was done and put it in the history."""
     done: Counter[str] = Counter()
     try:
@@ -194,7 +195,6 @@ async def _counting(selection: Selection, kind: str, verb: str) -> AsyncIterator
 
             yield advance
     finally:
-        for queue, events in (+done).items():
-            text = f"{verb.lower()} {plural(events, 'dead letter')} of queue {queue}"
-            await history.record(selection.store, history.Entry(f"dead{kind}", 0, "", text, queue, events))
+        for queue, events in done.items():
+            await record(selection.store, kind, queue, events)
         tell(f"{verb} {plural(done.total(), 'dead letter')}.")

@@ -13,10 +13,11 @@ from sharedpq.cli.empty_queue import stored_queues
 from sharedpq.cli.logs import set_up_logs
 from sharedpq.cli.options import ConfigFile, StoreUrl, duration, queue_name
 from sharedpq.cli.output import progress, tell
-from sharedpq.cli.runtime import existing_store, interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import as_command, destination_at, load_config, to_config
 from sharedpq.fleet.pauses import read_pauses
 from sharedpq.format.names import SOURCE_PREFIX
+from sharedpq.node.contact import existing_store
 from sharedpq.node.node import Node
 from sharedpq.store.urls import scheme_of
 

@@ -7,8 +7,9 @@ import typer
 from sharedpq.base.units import format_size, plural
 from sharedpq.cli.options import AsJson, ConfigFile, StoreUrl
 from sharedpq.cli.output import print_json, tell
-from sharedpq.cli.runtime import existing_store, interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import load_config
+from sharedpq.node.contact import existing_store
 from sharedpq.node.node_id import unique_id
 from sharedpq.node.settings import FleetSettings
 from sharedpq.operations.eviction import Eviction, evict_node

@@ -8,8 +8,9 @@ from sharedpq.base.units import format_time
 from sharedpq.cli.account_text import accounts_table, verdict
 from sharedpq.cli.options import AsJson, ConfigFile, StoreUrl, duration
 from sharedpq.cli.output import console, print_json, table
-from sharedpq.cli.runtime import existing_store, interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import load_config
+from sharedpq.node.contact import existing_store
 from sharedpq.node.settings import FleetSettings
 from sharedpq.operations.accounting import Accounts, read_accounts
 from sharedpq.operations.status import read_status

@@ -11,9 +11,10 @@ from sharedpq.base.text import printable
 from sharedpq.base.units import format_time
 from sharedpq.cli.options import AsJson, ConfigFile, StoreUrl, duration
 from sharedpq.cli.output import print_json
-from sharedpq.cli.runtime import existing_store, run_async
+from sharedpq.cli.runtime import run_async
 from sharedpq.cli.settings import load_config
 from sharedpq.fleet.maintenance import read_window, write_window
+from sharedpq.node.contact import existing_store
 from sharedpq.node.settings import FleetSettings
 from sharedpq.operations.status import MaintenanceStatus
 from sharedpq_scanner.windows import Window

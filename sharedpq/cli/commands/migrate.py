@@ -16,7 +16,7 @@ from sharedpq.base.units import format_size, plural
 from sharedpq.cli.logs import set_up_logs
 from sharedpq.cli.options import ConfigFile, DryRun
 from sharedpq.cli.output import console, progress, table, tell
-from sharedpq.cli.runtime import existing_store, interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import load_config
 from sharedpq.fleet.identity import ensure_store, pin_store, read_id
 from sharedpq.fleet.spellings import require_distinct
@@ -26,6 +26,7 @@ from sharedpq.migration import claiming
 from sharedpq.migration.copying import Copier
 from sharedpq.migration.migration import THRESHOLD, Inventory, Migration, require_different_stores
 from sharedpq.node.capacity import reserve_of
+from sharedpq.node.contact import existing_store
 from sharedpq.node.settings import Location, StoreSettings
 from sharedpq.store.client import Store
 from sharedpq.store.urls import open_store

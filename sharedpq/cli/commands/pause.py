@@ -9,8 +9,9 @@ from sharedpq.base.text import printable
 from sharedpq.base.units import format_time, plural
 from sharedpq.cli.commands.maintenance import MAX_LENGTH
 from sharedpq.cli.options import ConfigFile, StoreUrl, duration, queue_name
-from sharedpq.cli.runtime import existing_store, interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import load_config
+from sharedpq.node.contact import existing_store
 from sharedpq.operations.pausing import pause_queue, require_known, resume_queue, wait_for_followers
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ from sharedpq.base.errors import ConfigError
 from sharedpq.cli.empty_queue import no_events_in
 from sharedpq.cli.options import ConfigFile, StoreUrl, duration, queue_name
 from sharedpq.cli.output import tell, write_bytes
-from sharedpq.cli.runtime import existing_store, interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import load_config
+from sharedpq.node.contact import existing_store
 from sharedpq.operations import peeking
 from sharedpq.operations.inspection import Folder, list_folders
 from sharedpq.store.client import Store

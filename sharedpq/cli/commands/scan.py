@@ -11,10 +11,11 @@ from sharedpq.base.tasks import Tasks
 from sharedpq.base.units import format_size
 from sharedpq.cli.logs import set_up_logs
 from sharedpq.cli.options import Admin, ConfigFile, DryRun, LogFormat, Logs, StoreUrl, duration
-from sharedpq.cli.runtime import existing_store, interruptible, run_async, until_interrupted
+from sharedpq.cli.runtime import interruptible, run_async, until_interrupted
 from sharedpq.cli.settings import load_config, override
 from sharedpq.fleet.last_scan import read_last_scan
 from sharedpq.fleet.scan import Scan, ScanResult
+from sharedpq.node.contact import existing_store
 from sharedpq.node.node_id import unique_id
 from sharedpq.node.recovery.scheduler import ScanScheduler
 

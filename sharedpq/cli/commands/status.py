@@ -9,8 +9,9 @@ from sharedpq.base.errors import Error, StoreUnavailable
 from sharedpq.base.units import format_duration
 from sharedpq.cli.options import AsJson, ConfigFile, StoreUrl, duration
 from sharedpq.cli.output import complain, console, print_json
-from sharedpq.cli.runtime import existing_store, run_async, until_interrupted
+from sharedpq.cli.runtime import run_async, until_interrupted
 from sharedpq.cli.settings import load_config
+from sharedpq.node.contact import existing_store
 from sharedpq.node.settings import FleetSettings
 
 if TYPE_CHECKING:

@@ -10,9 +10,10 @@ from sharedpq.base.threads import Threads
 from sharedpq.base.units import plural
 from sharedpq.cli.options import ConfigFile, StoreUrl
 from sharedpq.cli.output import progress
-from sharedpq.cli.runtime import existing_store, interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_async
 from sharedpq.cli.settings import load_config
 from sharedpq.format.spans import Spans
+from sharedpq.node.contact import existing_store
 from sharedpq.node.settings import StoreSettings
 from sharedpq.operations import inspection
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from sharedpq.base.errors import StoreUnavailable
 from sharedpq.base.tasks import Signal, monotonic
+from sharedpq.fleet.claims import CONFIRM_SECONDS
 from sharedpq.fleet.last_scan import LastScan, read_last_scan
 from sharedpq.fleet.scan import Scan, ScanResult
 from sharedpq.fleet.trend import latest_of
@@ -32,6 +33,9 @@ class ScanScheduler:
     ) -> None:
         self.last = LastScan()  # The fleet's latest scan, by this node or another.
         self._scan, self._interval, self._heartbeat, self._measure = scan, interval, heartbeat, measure
+        # An orphan's new owner may need a heartbeat to see its claim, and then confirms it. With this much spread, it
+        # has begun within the interval and two heartbeats.
+        self._spread = max(heartbeat - 2 * CONFIRM_SECONDS, heartbeat / 2)
         self._is_paused = is_paused
         self._changed = Signal()
         self._requested = 1  # A node scans when it starts.
@@ -67,7 +71,7 @@ class ScanScheduler:
                         yield result
                         age = monotonic() - self._scanned_at
                     if not self._must_repeat:
-                        delay = max(0, self._interval - age) + _stagger(self._scan.store.rng) * self._heartbeat
+                        delay = max(0, self._interval - age) + _stagger(self._scan.store.rng) * self._spread
             except StoreUnavailable as error:
                 log.debug("cannot scan: %s", error)
             self._served = requested
