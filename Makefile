@@ -45,6 +45,7 @@ test-compat: .venv/.installed-dev
 	$(BIN)/pytest -n 3 -m compat tests/compat $(ARGS)
 
 test-install: .venv/.installed-dev
+	$(BIN)/python localstack/run.py --install
 	$(BIN)/pytest -n 2 -m install tests/e2e/test_install.py $(ARGS)
 
 test-system: .venv/.installed-dev
