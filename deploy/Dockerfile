@@ -10,7 +10,7 @@ ARG PIP_NO_INDEX
 COPY . /src
 RUN python3 -m venv --without-pip /opt/sharedpq \
  && python3 -m pip --python /opt/sharedpq/bin/python install --no-cache-dir --no-compile \
-      --constraint /src/constraints.txt '/src[amqp,grpc,kafka,loki,otlp]' \
+      --constraint /src/constraints.txt '/src[amqp,grpc,kafka,loki,otlp,s3fs]' \
  && python3 -m compileall -q -j 0 --invalidation-mode unchecked-hash /opt/sharedpq/lib \
  && install -m 644 /src/deploy/default.yaml /opt/sharedpq/default.yaml
 

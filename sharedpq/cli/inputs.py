@@ -1,4 +1,4 @@
-"""Events from standard input, files and fsspec URLs."""
+"""Events from standard input, files, S3 and fsspec URLs."""
 
 import contextlib
 import errno
@@ -55,13 +55,27 @@ def _expand_url(url: str, s3_options: Mapping[str, Any]) -> list[Input]:
 
     options = {}
     if scheme_of(url) in ("s3", "s3a"):
+        from sharedpq.store.backends.s3fs_options import goes_to_s3fs
+
         options = {key: s3_options[key] for key in ("endpoint_url", "profile") if s3_options.get(key)}
+        if not goes_to_s3fs(options):
+            return _expand_on_s3(url, options)
     with _reading(url):
         fs, path = fsspec.core.url_to_fs(url, **options)
         paths = [path] if fs.isfile(path) else [x for x in sorted(fs.glob(path)) if fs.isfile(x)]
     if not paths:
         raise ConfigError(f"{public_url(url)}: no such file")
     return [Input(public_url(fs.unstrip_protocol(path)), partial(fs.open, path, "rb")) for path in paths]
+
+
+def _expand_on_s3(url: str, options: Mapping[str, Any]) -> list[Input]:
+    from sharedpq.cli.s3_inputs import find_objects
+
+    with _reading(url):
+        found = find_objects(url, options)
+    if not found:
+        raise ConfigError(f"{public_url(url)}: no such file")
+    return [Input(public_url(one.url), one.open) for one in found]
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from sharedpq.store.contract import Backend
 
 DEFAULT_URL = "./sharedpq-data"
 # Other fsspec protocols, such as FTP and SFTP, do not publish a file atomically and durably.
-FSSPEC_SCHEMES = ("abfs", "abfss", "az", "gcs", "gs", "s3a")
+FSSPEC_SCHEMES = ("abfs", "abfss", "az", "gcs", "gs")
 _S3_COMPATIBLE = {"oci": "Oracle", "oss": "Alibaba"}
 
 _in_memory: dict[str, MemoryBackend] = {}
@@ -54,6 +54,8 @@ def open_backend(url: str, options: Mapping[str, Any]) -> Backend:
         from sharedpq.store.backends.s3 import S3Backend
 
         return S3Backend(url, options)
+    if scheme == "s3a":
+        return open_with_s3fs_options(url, options)
     if scheme in FSSPEC_SCHEMES:
         from sharedpq.store.backends.fsspec import FsspecBackend
 
@@ -64,8 +66,17 @@ def open_backend(url: str, options: Mapping[str, Any]) -> Backend:
             "store.options.endpoint_url"
         )
     hint = "mount it and give the path" if scheme == "nfs" else "use a path, s3:// or "
-    others = "" if scheme == "nfs" else ", ".join(f"{name}://" for name in FSSPEC_SCHEMES)
+    others = "" if scheme == "nfs" else ", ".join(f"{name}://" for name in (*FSSPEC_SCHEMES, "s3a"))
     raise ConfigError(f"{scheme}:// cannot be a store; {hint}{others}")
+
+
+def open_with_s3fs_options(url: str, options: Mapping[str, Any]) -> Backend:
+    """Open a place on S3 with boto3, unless an option needs s3fs itself."""
+    from sharedpq.store.backends.fsspec import FsspecBackend
+    from sharedpq.store.backends.s3 import S3Backend
+    from sharedpq.store.backends.s3fs_options import S3fsOptions, goes_to_s3fs
+
+    return FsspecBackend(url, options) if goes_to_s3fs(options) else S3Backend(url, options, S3fsOptions)
 
 
 async def open_store(url: str, options: Mapping[str, Any] | None = None) -> Store:

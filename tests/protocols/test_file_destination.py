@@ -48,9 +48,10 @@ def read_back(pattern, **options):
 
 
 @pytest.mark.parametrize(("compression", "suffix"), [("none", ".log"), ("gzip", ".gz"), ("zstd", ".zst")])
-@pytest.mark.parametrize("place", ["directory", "s3"])
+@pytest.mark.parametrize("place", ["directory", "s3", "s3fs"])
 async def test_put_reads_the_archive_back_in_order_of_time(tmp_path, request, place, compression, suffix):
-    options = {"endpoint_url": request.getfixturevalue("moto_endpoint")} if place == "s3" else {}
+    options = {"endpoint_url": request.getfixturevalue("moto_endpoint")} if place != "directory" else {}
+    options |= s3.THROUGH_S3FS if place == "s3fs" else {}
     path = s3.fresh_url() if options else tmp_path / "new" / "archive"
     async with archive(path, compression=compression, options=options) as out:
         await out.send([block(b"late", b"two\nlines", b'{\n"n":1}', first=2, at=1700100000)])

@@ -5,7 +5,7 @@ import pytest
 
 from tests.store.fake_gcs import FakeGcs
 from tests.store.scripted_s3 import ScriptedS3
-from tests.support.s3 import BUCKET
+from tests.support.s3 import BUCKET, THROUGH_S3FS
 
 
 def from_rig(name: str) -> str:
@@ -18,6 +18,22 @@ def server():
     with ScriptedS3() as server:
         yield server
         server.shutdown()
+
+
+@pytest.fixture(params=["s3", "s3a", "s3fs"])
+def s3_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def scheme(s3_kind):
+    return "s3" if s3_kind == "s3" else "s3a"
+
+
+@pytest.fixture
+def choice(s3_kind):
+    """The options that choose between boto3 and s3fs."""
+    return THROUGH_S3FS if s3_kind == "s3fs" else {}
 
 
 @pytest.fixture

@@ -11,15 +11,15 @@ from sharedpq.base.tasks import each
 from sharedpq.store.backends import s3
 from sharedpq.store.contract import Missing
 from sharedpq.store.urls import open_store
-from tests.support.s3 import fresh_url
+from tests.support.s3 import THROUGH_S3FS, fresh_url
 
 LANE = "lanes/main~a"
 
 
 @pytest.fixture(
     params=[
-        *("memory", "filesystem", "s3-moto", "s3a-moto", "s3-localstack"),
-        *(pytest.param(name, marks=pytest.mark.garage) for name in ("s3-garage", "s3a-garage")),
+        *("memory", "filesystem", "s3-moto", "s3fs-moto", "s3-localstack"),
+        *(pytest.param(name, marks=pytest.mark.garage) for name in ("s3-garage", "s3a-garage", "s3fs-garage")),
         *(pytest.param(name, marks=pytest.mark.azurite) for name in ("az-key", "az-sas")),
         pytest.param("gs-fake", marks=pytest.mark.gcs),
     ]
@@ -30,10 +30,11 @@ def address(request, tmp_path):
         return fresh_url(kind), request.getfixturevalue("azure_options")[server]
     if kind == "gs":
         return fresh_url(kind), request.getfixturevalue("gcs").options
+    kind, choice = ("s3a", THROUGH_S3FS) if kind == "s3fs" else (kind, {})
     if server == "garage":
-        return fresh_url(kind), request.getfixturevalue("garage_options")
+        return fresh_url(kind), request.getfixturevalue("garage_options") | choice
     if server:
-        return fresh_url(kind), {"endpoint_url": request.getfixturevalue(f"{server}_endpoint")}
+        return fresh_url(kind), {"endpoint_url": request.getfixturevalue(f"{server}_endpoint")} | choice
     return f"memory://{uuid.uuid4()}" if kind == "memory" else str(tmp_path / "store"), {}
 
 

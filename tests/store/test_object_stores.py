@@ -19,14 +19,9 @@ CALLS = {
 }
 
 
-@pytest.fixture(params=["s3", "s3a"])
-def scheme(request):
-    return request.param
-
-
 @pytest.fixture
-def backend(scheme, server):
-    return open_backend(f"{scheme}://bucket/pq", {"endpoint_url": server.endpoint})
+def backend(scheme, choice, server):
+    return open_backend(f"{scheme}://bucket/pq", {"endpoint_url": server.endpoint} | choice)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +37,7 @@ def backend(scheme, server):
         (error(507, "XMinioStorageFull"), NoSpace, "no space left"),
     ],
 )
+@pytest.mark.parametrize("s3_kind", ["s3", "s3fs"])
 def test_an_error_is_sorted_and_explained_after_one_attempt(backend, server, reply, kind, words):
     server.always(reply)
     for name, call in CALLS.items():
@@ -52,8 +48,8 @@ def test_an_error_is_sorted_and_explained_after_one_attempt(backend, server, rep
         assert backend.url in str(raised.value)
 
 
-def test_a_real_missing_bucket_is_refused(scheme, moto_endpoint):
-    backend = open_backend(f"{scheme}://no-such-bucket/pq", {"endpoint_url": moto_endpoint})
+def test_a_real_missing_bucket_is_refused(scheme, choice, moto_endpoint):
+    backend = open_backend(f"{scheme}://no-such-bucket/pq", {"endpoint_url": moto_endpoint} | choice)
     for call in CALLS.values():
         with pytest.raises(PermanentFailure, match="bucket does not exist"):
             call(backend)
@@ -98,28 +94,28 @@ def test_a_put_carries_the_checksum_that_object_lock_needs_and_no_other(backend,
 
 
 @pytest.mark.parametrize(("confirmed", "flaws"), [("AES256", 0), ("aws:kms", 1), (None, 1)])
-def test_encryption_that_the_server_does_not_confirm_is_a_flaw(scheme, server, confirmed, flaws):
+def test_encryption_that_the_server_does_not_confirm_is_a_flaw(scheme, choice, server, confirmed, flaws):
     server.always(Reply(headers=(("ETag", '"x"'), *[("x-amz-server-side-encryption", confirmed)] * bool(confirmed))))
-    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint} | ENCRYPTED[scheme])
+    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint} | choice | ENCRYPTED[scheme])
     backend.put("one", [b"x"])
     assert [flaw.is_certain for flaw in backend.flaws()] == [True] * flaws
 
 
-def test_an_unreachable_endpoint_is_named(scheme):
+def test_an_unreachable_endpoint_is_named(scheme, choice):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         endpoint = f"http://127.0.0.1:{unheard.getsockname()[1]}"
-        backend = open_backend(f"{scheme}://bucket", {"endpoint_url": endpoint})
+        backend = open_backend(f"{scheme}://bucket", {"endpoint_url": endpoint} | choice)
         with pytest.raises(StoreUnavailable, match=f"cannot connect to {endpoint}$"):
             backend.read("format")
         assert backend.now() is None
 
 
-def test_credentials_that_come_late_are_used(scheme, moto_endpoint, monkeypatch):
+def test_credentials_that_come_late_are_used(scheme, choice, moto_endpoint, monkeypatch):
     with monkeypatch.context() as without:
         without.delenv("AWS_ACCESS_KEY_ID")
         without.delenv("AWS_SECRET_ACCESS_KEY")
-        backend = open_backend(fresh_url(scheme), {"endpoint_url": moto_endpoint})
+        backend = open_backend(fresh_url(scheme), {"endpoint_url": moto_endpoint} | choice)
         with pytest.raises(PermanentFailure, match="no credentials"):
             backend.put("one", [b"x"])
     backend.put("one", [b"x"])

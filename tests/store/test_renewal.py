@@ -18,8 +18,6 @@ from tests.store.scripted_s3 import Reply, error
 from tests.support.live import until
 from tests.support.s3 import BUCKET
 
-both_clients = pytest.mark.parametrize("scheme", ["s3", "s3a"])
-
 
 @pytest.fixture(autouse=True)
 def checks_at_every_call(monkeypatch):
@@ -49,9 +47,8 @@ def key_in_use(backend, server):
     return last_key(server)
 
 
-@both_clients
-def test_a_new_credentials_file_is_used_and_a_faulty_one_is_not(scheme, server, keys_file, caplog):
-    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint})
+def test_a_new_credentials_file_is_used_and_a_faulty_one_is_not(scheme, choice, server, keys_file, caplog):
+    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint} | choice)
     assert key_in_use(backend, server) == "OLD"
     for faulty in "", "hunter2 [", "[default]\naws_access_key_id=HALF\n", profile("OTHER", "other"):
         caplog.clear()
@@ -62,9 +59,8 @@ def test_a_new_credentials_file_is_used_and_a_faulty_one_is_not(scheme, server, 
     assert key_in_use(backend, server) == "NEW"
 
 
-@both_clients
-def test_rejected_credentials_are_looked_for_again(scheme, server, monkeypatch):
-    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint})
+def test_rejected_credentials_are_looked_for_again(scheme, choice, server, monkeypatch):
+    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint} | choice)
     former = key_in_use(backend, server)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "NEW")  # This stands for any source that is not a file.
     assert key_in_use(backend, server) == former
@@ -87,10 +83,9 @@ def test_a_file_that_hangs_fails_no_call_and_keeps_one_thread(server, monkeypatc
     assert len(reads) == 1
 
 
-@both_clients
-async def test_new_options_serve_later_calls_while_one_in_flight_finishes(scheme, server, keys_file):
+async def test_new_options_serve_later_calls_while_one_in_flight_finishes(scheme, choice, server, keys_file):
     keys_file.write_text(profile("OLD") + profile("NEW", "new"))
-    options, may_end = {"endpoint_url": server.endpoint}, threading.Event()
+    options, may_end = {"endpoint_url": server.endpoint} | choice, threading.Event()
     server.answer = lambda request: (request.path.endswith("slow") and may_end.wait(30), Reply())[1]
     with contextlib.closing(await open_store(f"{scheme}://bucket", options)) as store:
         view = store.urgent(30)
@@ -116,23 +111,23 @@ async def test_a_directory_has_no_options_to_renew(tmp_path):
             await store.renew_options({"key": "a"})
 
 
-@both_clients
-def test_an_unknown_authority_is_named_and_a_new_bundle_is_used(scheme, server, certificates, tmp_path, monkeypatch):
+def test_an_unknown_authority_is_named_and_a_new_bundle_is_used(
+    scheme, choice, server, certificates, tmp_path, monkeypatch
+):
     context = certificates.context(server=True)
     context.verify_mode = ssl.CERT_NONE
     accept = server.get_request
     server.get_request = lambda: (context.wrap_socket((found := accept())[0], server_side=True), found[1])
     trustme.CA().cert_pem.write_to_path(bundle := tmp_path / "bundle.pem")
     monkeypatch.setenv("AWS_CA_BUNDLE", str(bundle))
-    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint.replace("http", "https")})
+    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint.replace("http", "https")} | choice)
     with pytest.raises(StoreUnavailable, match=r"TLS failed: .* authority is unknown"):
         backend.put("one", [b"x"])
     bundle.write_bytes((tmp_path / "ca.pem").read_bytes())
     backend.put("one", [b"x"])
 
 
-@both_clients
-def test_closing_ends_the_idle_connections(scheme, server):
+def test_closing_ends_the_idle_connections(scheme, choice, server):
     has_ended = threading.Event()
 
     class KeepsAlive(BaseHTTPRequestHandler):
@@ -146,7 +141,7 @@ def test_closing_ends_the_idle_connections(scheme, server):
             has_ended.set()
 
     server.RequestHandlerClass = KeepsAlive
-    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint})
+    backend = open_backend(f"{scheme}://bucket", {"endpoint_url": server.endpoint} | choice)
     backend.delete(["one"])
     assert not has_ended.is_set()
     backend.close()

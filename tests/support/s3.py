@@ -22,6 +22,8 @@ AWS_ENVIRONMENT = {
 }
 # The options by which each client asks for encryption.
 ENCRYPTED = {"s3": {"sse": "AES256"}, "s3a": {"s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}}
+# Only aiobotocore has this setting, so it sends an `s3a://` store or an archive through s3fs.
+THROUGH_S3FS = {"config_kwargs": {"connector_args": {"keepalive_timeout": 12}}}
 
 
 def forget_aws_account() -> None:

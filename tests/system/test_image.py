@@ -57,7 +57,7 @@ def test_the_demo_passes(start):
 
 
 def test_it_is_not_root_cannot_write_and_has_sleep_the_extras_and_bytecode(image, start):
-    extras = "confluent_kafka, cramjam, grpc, opentelemetry.proto, pamqp"
+    extras = "confluent_kafka, cramjam, grpc, opentelemetry.proto, pamqp, s3fs"
     script = f"id -u; id -g; sleep 0 && python -c 'import {extras}' && echo found; touch /data/file"
     shell = start("-c", script, entrypoint=["sh"])
     assert (shell.wait(), shell.stdout.split()) == (1, ["65532", "65532", "found"])

@@ -6,7 +6,7 @@ from typing import Any
 from sharedpq.base.errors import ConfigError
 from sharedpq.store.backends.filesystem import FilesystemBackend
 from sharedpq.store.contract import Backend
-from sharedpq.store.urls import FSSPEC_SCHEMES, local_path, scheme_of
+from sharedpq.store.urls import FSSPEC_SCHEMES, local_path, open_with_s3fs_options, scheme_of
 
 _UNFIT = {
     "memory": "it ends with the process",
@@ -51,7 +51,10 @@ def _open(path: str, options: Mapping[str, Any]) -> Backend:
         return FilesystemBackend(directory)
     if (scheme := scheme_of(path)) in _UNFIT:
         raise ConfigError(f"{scheme}:// cannot hold an archive; {_UNFIT[scheme]}")
+    url = scheme + path[len(scheme) :]
+    if scheme in ("s3", "s3a"):
+        return open_with_s3fs_options(url, options)
     from sharedpq.store.backends.fsspec import FsspecBackend, RenamingBackend
 
-    kind = FsspecBackend if scheme in ("s3", "oci", "oss", *FSSPEC_SCHEMES) else RenamingBackend
-    return kind(scheme + path[len(scheme) :], options)
+    kind = FsspecBackend if scheme in ("oci", "oss", *FSSPEC_SCHEMES) else RenamingBackend
+    return kind(url, options)

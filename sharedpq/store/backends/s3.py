@@ -8,6 +8,7 @@ import base64
 import contextlib
 import email.utils
 import hashlib
+import io
 import os
 import re
 import time
@@ -58,7 +59,7 @@ def client_settings() -> dict[str, Any]:
 
 def checksum_of(body: bytes, bucket: str) -> dict[str, str]:
     """Return a put's checksum. A bucket with Object Lock demands one, and a directory bucket does not take this."""
-    if _is_directory_bucket(bucket):
+    if is_directory_bucket(bucket):
         return {}
     return {"ContentMD5": base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()}
 
@@ -95,6 +96,14 @@ class AwsOptions(Settings):
         """Return a session's arguments for keys that the options give. Without any, botocore looks for some."""
         return {}
 
+    def make_client(self, session: Any, service: str, settings: Mapping[str, Any]) -> Any:
+        require_credentials(session)
+        return session.client(service, endpoint_url=self.endpoint_url or None, config=Config(**settings))
+
+    def encryption(self) -> dict[str, str]:
+        """Return the arguments by which a put asks for encryption."""
+        return {}
+
 
 class S3Options(AwsOptions):
     sse: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
@@ -115,14 +124,15 @@ class S3Options(AwsOptions):
 class S3Backend:
     remote = True
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], model: type[AwsOptions] = S3Options) -> None:
+        """`model` says how the options are written."""
         location = parse_location(url)
         self.url, self._bucket, self._prefix = location.url, location.bucket, location.prefix
-        self._options = _parse_options(options)
+        self._model, self._options = model, parse_options(model, options)
         open_session(self._options, "store.options")  # This checks the profile.
         self._client = RenewedClient(self.url, _recipe(self._options))
         self._clock = StampClock(CLOCK_FRESH_SECONDS)
-        self._is_directory_bucket = _is_directory_bucket(self._bucket)
+        self._is_directory_bucket = is_directory_bucket(self._bucket)
         self._deletes_in_bulk = True
         self._flaws: list[Flaw] = []
 
@@ -186,7 +196,7 @@ class S3Backend:
         self._client.discard()
 
     def renew_options(self, options: Mapping[str, Any]) -> None:
-        parsed = _parse_options(options)
+        parsed = parse_options(self._model, options)
         self._client.change(_recipe(parsed))
         self._options = parsed
 
@@ -278,7 +288,7 @@ class S3Backend:
         return f"cannot {action} {self.url}{printable(key and f'/{key}')}: {cause}"
 
 
-def _is_directory_bucket(bucket: str) -> bool:
+def is_directory_bucket(bucket: str) -> bool:
     return bucket.endswith(("--x-s3", "--xa-s3"))
 
 
@@ -291,9 +301,9 @@ def _is_endpoint(url: str) -> bool:
     return has_address and parts.scheme in ("http", "https") and not re.search(r"[@?#\s]", url)
 
 
-def _parse_options(options: Mapping[str, Any]) -> S3Options:
+def parse_options(model: type[AwsOptions], options: Mapping[str, Any]) -> AwsOptions:
     try:
-        return S3Options.parse(options)
+        return model.parse(options)
     except ConfigError as error:
         raise ConfigError("\n".join(f"store.options.{line}" for line in str(error).splitlines())) from None
 
@@ -309,7 +319,7 @@ def aws_files() -> list[Path]:
     return [Path(os.path.expanduser(os.path.expandvars(name))) for name in names if name]
 
 
-def _recipe(options: S3Options) -> Recipe:
+def _recipe(options: AwsOptions) -> Recipe:
     return aws_recipe("s3", options, "store.options", client_settings())
 
 
@@ -317,11 +327,7 @@ def aws_recipe(service: str, options: AwsOptions, path: str, settings: Mapping[s
     """`path` says where the options are in the configuration, and `settings` are botocore's."""
 
     def connect() -> Connected:
-        session = open_session(options, path)
-        # A client made without credentials never looks again, though a role may only be slow to come.
-        if session.get_credentials() is None:
-            raise exceptions.NoCredentialsError
-        client = session.client(service, endpoint_url=options.endpoint_url or None, config=Config(**settings))
+        client = options.make_client(open_session(options, path), service, settings)
         client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
         return Connected(client, client.meta.endpoint_url, client.close)
 
@@ -340,6 +346,12 @@ def open_session(options: AwsOptions, path: str) -> Any:
         raise ConfigError(f"the AWS configuration files cannot be read ({type(error).__name__})") from None
 
 
+def require_credentials(session: Any) -> None:
+    """A client made without credentials never looks again, though a role may only be slow to come."""
+    if session.get_credentials() is None:
+        raise exceptions.NoCredentialsError
+
+
 def _date_of(reply: Mapping[str, Any]) -> float | None:
     # A header that was sent twice arrives joined by a comma.
     first, zone, _ = reply["ResponseMetadata"]["HTTPHeaders"].get("date", "").partition("GMT")
@@ -349,5 +361,6 @@ def _date_of(reply: Mapping[str, Any]) -> float | None:
 
 def _send_small_body_at_once(request: Any, **_: Any) -> None:
     """Waiting for "100 Continue" would add a round trip to every acknowledgement."""
-    if len(request.data.getvalue()) <= _SMALL_PUT_BYTES:
+    # With a trailing checksum, which an option can ask for, the body is a stream of another kind.
+    if isinstance(request.data, io.BytesIO) and len(request.data.getvalue()) <= _SMALL_PUT_BYTES:
         del request.headers["Expect"]
