@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -21,9 +22,11 @@ assert (importlib.resources.files("sharedpq") / "py.typed").is_file()
 print(sharedpq.__file__, sharedpq_scanner.__file__, sep="\\n")
 """
 BOTO = """
-import importlib.util, boto3, botocore
+import importlib.util, boto3
+from sharedpq.protocols.file.archive import Archive
 assert not importlib.util.find_spec("s3fs") and not importlib.util.find_spec("aiobotocore")
-print(boto3.__version__, botocore.__version__)
+Archive("ftp://localhost/archive", {})  # This loads the backend for other protocols, and connects to nothing.
+print(boto3.__version__)
 """
 
 
@@ -31,6 +34,14 @@ def run(processes: Processes, *command: object) -> str:
     process = processes.spawn(*command, env={"PYTHONPATH": ""})
     assert process.wait(900) == 0, process.stderr
     return process.stdout
+
+
+def oldest_releases() -> list[str]:
+    """Pin to their floors the packages that an application is likely to have pins of its own for."""
+    names = ["boto3", "botocore", "filelock", "fsspec", "prometheus-client"]
+    names += ["pydantic", "pyyaml"] if sys.version_info < (3, 13) else []  # These have no wheels for a later Python.
+    floors = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return [floor.replace(">=", "==") for floor in floors if floor.partition(">=")[0] in names]
 
 
 @pytest.fixture
@@ -61,14 +72,14 @@ def test_it_works_once_installed_beside_boto3(origin, boto3, source, processes, 
         boto3 = json.loads(report)["install"][0]["metadata"]["version"]
         pins = [f"boto3=={boto3}"]
     else:
-        pins = [f"boto3=={boto3}", f"botocore=={boto3}"]
+        pins = oldest_releases()
     run(processes, venv / "bin/pip", "install", *pins, target)
     shutil.rmtree(source)
 
     run(processes, venv / "bin/pip", "check")
     assert all(Path(x).is_relative_to(venv) for x in run(processes, venv / "bin/python", "-c", WHERE).splitlines())
     assert "PASS: 30,000 of 30,000" in run(processes, venv / "bin/sharedpq", "demo")
-    assert run(processes, venv / "bin/python", "-c", BOTO).split()[0] == boto3
+    assert run(processes, venv / "bin/python", "-c", BOTO).strip() == boto3
     move_events(processes, (venv / "bin/python", "-I"), localstack_endpoint)
 
 
