@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, Unpack, overload
 
 import msgspec
 
-from sharedpq._library.consumer import Consumer, Part
+from sharedpq._library.consumer import Consumer
 from sharedpq._library.events import DeadLetter, Event, Value, blocks_of, events_of, letters_of, parts_of
 from sharedpq._library.options import (
     Compression,
@@ -26,6 +26,7 @@ from sharedpq._library.options import (
     queue_settings,
     seconds_of,
 )
+from sharedpq._library.parts import Part
 from sharedpq._library.sending import SEGMENT_SIZE, OwnLane, own_lane
 from sharedpq.base.errors import Closed, ConfigError, Error, StoreUnavailable
 from sharedpq.base.tasks import monotonic

@@ -7,62 +7,36 @@ crash the events come back at once, with no attempts counted.
 
 import asyncio
 import contextlib
-import heapq
-import itertools
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from sharedpq._library.options import LibraryQueueSettings
+from sharedpq._library.parts import OpenBatch, Part, WaitingParts
 from sharedpq.base.errors import StoreUnavailable
 from sharedpq.base.tasks import Cooldown, Tasks, earliest, monotonic
 from sharedpq.base.text import printable
 from sharedpq.base.units import MB, format_duration, plural
 from sharedpq.fleet.leases import read_leases
-from sharedpq.format.block import Block, Limits, count_of, size_of, split
-from sharedpq.format.selecting import select
+from sharedpq.format.block import Limits, count_of
 from sharedpq.node.consumer_health import ConsumerHealth
 from sharedpq.node.node import Node
-from sharedpq.queue.batch import Batch
 from sharedpq.queue.queue import Queue
 
 log = logging.getLogger("sharedpq")
 BATCH_SIZE = 16 * MB
 LONGEST_BACKOFF = 60.0
-MAX_WAITING = Limits(10_000, 64 * MB)  # In parts, and their bytes. With so much to retry, no new batch is taken.
 MAX_REMEMBERED = 1000
 SWEEP_INTERVAL = 1.0
-
-
-@dataclass(eq=False)
-class _Taken:
-    batch: Batch
-    holds: int = 0  # Its parts that are not ended, and its dead letters that are being written.
-    behind: list["Part"] = field(
-        default_factory=list
-    )  # Under strict ordering, those after the current one, last first.
-
-
-@dataclass(eq=False)
-class Part:
-    """Events that are handed out together. A part *waits*, is *out* until it is decided or times out, and then ends."""
-
-    taken: _Taken
-    blocks: list[Block]
-    failures: int = 0  # Of exactly these events.
-    timer: asyncio.TimerHandle | None = None  # It has one only while it is out.
 
 
 class Consumer:
     def __init__(self, node: Node, queue: Queue, settings: LibraryQueueSettings, health: ConsumerHealth) -> None:
         self._node, self._queue, self._settings, self._health = node, queue, settings, health
         self._tasks, self._warnings = Tasks(node.context.tasks), Cooldown()
-        self._out: dict[Part, None] = {}
-        self._waiting: list[tuple[float, int, int, Part]] = []  # A heap, by when each is due and its offset.
-        self._waiting_size = 0
-        self._order = itertools.count()
+        self._out: dict[Part, asyncio.TimerHandle] = {}  # Each with the timer of its `ack_timeout`.
+        self._waiting = WaitingParts()
         # By its first event's id, the length and the failures of a part that had to go back to its lane. Without this,
         # two consumers that both hang on one event would pass it to and fro for ever.
         self._remembered: dict[str, tuple[int, int]] = {}
@@ -79,7 +53,7 @@ class Consumer:
             while not (part := self._take_now(max_events)):
                 if monotonic() >= deadline or self._node.shutdown:
                     return None
-                due_at = self._waiting[0][0] if self._waiting else 0
+                due_at = self._waiting.next_due_at
                 await self._queue.wait_for_events(earliest(deadline, due_at if due_at > monotonic() else None))
         finally:
             self._askers -= 1
@@ -87,7 +61,7 @@ class Consumer:
         return part
 
     def ack(self, part: Part) -> None:
-        part.taken.batch.delivered(part.blocks)
+        part.batch.delivered(part.blocks)
         self._health.note_success()
         self._end_decided(part, was_out=self._call_in(part))
 
@@ -99,7 +73,7 @@ class Consumer:
         """Hand the events out again with no attempt counted, since the program has not failed them."""
         if not self._call_in(part):
             return
-        if part.taken.holds > 1 and part.blocks:  # The lane would not have them back until the other parts end.
+        if part.source.holds > 1 and part.blocks:  # The lane would not have them back until the other parts end.
             self._wait(part, 0)
         else:
             self._drop(part)
@@ -112,22 +86,18 @@ class Consumer:
     async def reject(self, part: Part, reason: str) -> None:
         was_out = self._call_in(part)
         try:
-            await part.taken.batch.dead_letter([replace(block, reason=reason) for block in part.blocks])
+            await part.batch.dead_letter([replace(block, reason=reason) for block in part.blocks])
         finally:
             self._end_decided(part, was_out=was_out)
 
     async def reject_some(self, part: Part, ids: Collection[str], reason: str) -> None:
         """Take these events out of the part, which stays as it is for the rest."""
-        blocks, part.blocks, letters = part.blocks, [], []
-        for block in blocks:
-            chosen = [id in ids for id in block.ids()]
-            letters += [replace(each, reason=reason) for each in select(block, bytes(chosen))]
-            part.blocks += select(block, bytes(not is_chosen for is_chosen in chosen))
-        part.taken.holds += 1
+        letters = [replace(block, reason=reason) for block in part.remove(ids)]
+        part.source.hold()
         try:
-            await part.taken.batch.dead_letter(letters)
+            await part.batch.dead_letter(letters)
         finally:
-            self._let_go(part.taken)
+            part.source.let_go()
 
     def give_all_back(self) -> None:
         self._stop_yielding()
@@ -141,51 +111,43 @@ class Consumer:
     def _take_now(self, max_events: int) -> Part | None:
         if part := self._next_due():
             return self._cut(part, max_events)
-        if len(self._waiting) >= MAX_WAITING.events or self._waiting_size >= MAX_WAITING.size:
+        if self._waiting.is_full or not (batch := self._queue.take_now(Limits(max_events, BATCH_SIZE))):
             return None
-        if not (batch := self._queue.take_now(Limits(max_events, BATCH_SIZE))):
-            return None
-        part = Part(_Taken(batch, holds=1), batch.hand_over_blocks())
-        if self._remembered and (known := self._remembered.pop(_first_id(part), None)):
-            self._cut(part, known[0]).failures = known[1]
+        part = Part(OpenBatch(batch), batch.hand_over_blocks())
+        if self._remembered and (known := self._remembered.pop(part.first_id, None)):
+            return Part(part.source, self._cut(part, known[0]).blocks, failures=known[1])
         return part
 
     def _next_due(self) -> Part | None:
-        while self._waiting and self._waiting[0][0] <= monotonic():
-            part = self._waiting[0][-1]
-            is_needless = self._is_needless(part)
-            if not is_needless and (not self._queue.is_sending or part.taken.batch.lane.is_overdue):
-                return None
-            heapq.heappop(self._waiting)
-            self._waiting_size -= size_of(part.blocks)
-            if not is_needless:
-                return part
-            self._drop(part)
+        while self._waiting.next_due_at <= monotonic():
+            if self._is_needless(self._waiting.first):
+                self._drop(self._waiting.pop())
+            elif self._queue.is_sending and not self._waiting.first.batch.lane.is_overdue:
+                return self._waiting.pop()
+            else:
+                break
         return None
 
     def _cut(self, part: Part, count: int, due_at: float = 0) -> Part:
         """Keep the first events in the part, and let any others wait as another."""
-        if count_of(part.blocks) > count:
-            part.blocks, rest = split(part.blocks, count)
-            part.taken.holds += 1
-            if part.taken.batch.lane.is_strict:
-                part.taken.behind.append(Part(part.taken, rest, part.failures))
-            else:
-                self._wait(Part(part.taken, rest, part.failures), due_at)
+        if (rest := part.cut(count)) and part.batch.lane.is_strict:
+            part.source.put_behind(rest)
+        elif rest:
+            self._wait(rest, due_at)
         return part
 
     def _fail(self, part: Part, delay: float | None, cause: str) -> "asyncio.Task[None] | None":
         """Count an attempt. If it was the last, return the task that writes the dead letter."""
         most, backoff, count = self._settings.max_attempts, self._settings.retry_backoff, count_of(part.blocks)
         is_halved = bool(most) and count > 1
-        again = Part(part.taken, part.blocks, 0 if is_halved else part.failures + 1)
+        again = Part(part.source, part.blocks, 0 if is_halved else part.failures + 1)
         if most and again.failures >= most and count:
             return self._tasks.spawn(
                 self._give_up(again, f"it failed {plural(most, 'attempt')} alone; the last: {cause}")
             )
         if delay is None:
             delay = min(backoff * 2.0 ** min(max(again.failures - 1, 0), 40), max(backoff, LONGEST_BACKOFF))
-        if count and (most or delay or part.taken.holds > 1):
+        if count and (most or delay or part.source.holds > 1):
             due_at = monotonic() + delay
             self._wait(self._cut(again, count // 2 if is_halved else count, due_at), due_at)
         else:
@@ -193,9 +155,9 @@ class Consumer:
         return None
 
     async def _give_up(self, part: Part, reason: str) -> None:
-        name, id = self._queue.name, _first_id(part)
+        name, id = self._queue.name, part.first_id
         try:
-            await part.taken.batch.dead_letter([replace(block, reason=reason) for block in part.blocks])
+            await part.batch.dead_letter([replace(block, reason=reason) for block in part.blocks])
             if self._warnings.allows("dead"):
                 log.warning("queue %s keeps event %s as a dead letter: %s", name, id, printable(reason, 500))
         except StoreUnavailable as error:
@@ -204,8 +166,7 @@ class Consumer:
             self._end(part)
 
     def _wait(self, part: Part, due_at: float) -> None:
-        heapq.heappush(self._waiting, (due_at, part.blocks[0].first, next(self._order), part))
-        self._waiting_size += size_of(part.blocks)
+        self._waiting.add(part, due_at)
         self._queue.changed.notify()
         if not self._sweeping or self._sweeping.done():
             self._sweeping = self._tasks.spawn(self._keep_sweeping())
@@ -217,30 +178,21 @@ class Consumer:
             self._drop_waiting(self._is_needless)
 
     def _is_needless(self, part: Part) -> bool:
-        batch = part.taken.batch
+        batch = part.batch
         is_sendable = batch.lane.draining and not (self._queue.is_paused or self._node.shutdown)
         return not (is_sendable and batch.has_unfinished(part.blocks))
 
     def _drop_waiting(self, is_dropped: Callable[[Part], bool]) -> None:
-        entries, self._waiting, dropped = self._waiting, [], []
-        for entry in entries:
-            if is_dropped(entry[-1]):
-                dropped.append(entry[-1])
-            else:
-                self._waiting.append(entry)
-        heapq.heapify(self._waiting)
-        for part in dropped:
-            self._waiting_size -= size_of(part.blocks)
+        for part in self._waiting.remove(is_dropped):
             self._drop(part)
 
     def _drop(self, part: Part) -> None:
         """Leave a part's events to their lane, with those that must follow them."""
-        if self._settings.max_attempts and part.taken.batch.has_unfinished(part.blocks):
-            self._remembered[_first_id(part)] = count_of(part.blocks), part.failures
+        if self._settings.max_attempts and part.batch.has_unfinished(part.blocks):
+            self._remembered[part.first_id] = count_of(part.blocks), part.failures
             if len(self._remembered) > MAX_REMEMBERED:
                 del self._remembered[next(iter(self._remembered))]
-        part.taken.holds -= len(part.taken.behind)
-        part.taken.behind.clear()
+        part.source.drop_behind()
         self._end(part)
 
     def _end_decided(self, part: Part, *, was_out: bool) -> None:
@@ -251,25 +203,17 @@ class Consumer:
             self._queue.changed.notify()
 
     def _end(self, part: Part) -> None:
-        if part.taken.behind:
-            self._wait(part.taken.behind.pop(), 0)
-        self._let_go(part.taken)
-
-    def _let_go(self, taken: _Taken) -> None:
-        taken.holds -= 1
-        if not taken.holds:
-            taken.batch.close()
+        if following := part.source.take_next():
+            self._wait(following, 0)
+        part.source.let_go()
 
     def _start_timer(self, part: Part) -> None:
-        self._out[part] = None
-        part.timer = asyncio.get_running_loop().call_later(self._settings.ack_timeout, self._time_out, part)
+        self._out[part] = asyncio.get_running_loop().call_later(self._settings.ack_timeout, self._time_out, part)
 
     def _call_in(self, part: Part) -> bool:
-        """End a part's time out with the program. Return whether it was out."""
-        if timer := part.timer:
+        """End a part's time with the program. Return whether it was out."""
+        if timer := self._out.pop(part, None):
             timer.cancel()
-            part.timer = None
-            del self._out[part]
         return timer is not None
 
     def _time_out(self, part: Part) -> None:
@@ -304,7 +248,3 @@ class Consumer:
         context = self._node.context
         now, leases = await context.store.now(), await read_leases(context.store, context.threshold)
         return any(x.run.node != context.node and x.run.adopts and x.run.drains(self._queue.name, now) for x in leases)
-
-
-def _first_id(part: Part) -> str:
-    return part.blocks[0].slice(0, 1).ids()[0]

@@ -56,8 +56,8 @@ class OwnLogs:
         known = list(logging.root.manager.loggerDict.items())
         found = [logger for name, logger in known if name.partition(".")[0] in LIBRARIES]
         for logger in logging.getLogger("sharedpq"), *found:
-            if isinstance(logger, logging.Logger) and self not in logger.filters:
-                logger.filters.insert(0, self)
+            if isinstance(logger, logging.Logger):
+                logger.addFilter(self)
 
     def release(self) -> None:
         """Give the handlers a moment for what has been logged so far. The caller may hold the lock of one."""

@@ -15,6 +15,7 @@ from tests.support.processes import Node, request, wait_until
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
+MANUAL = EXAMPLES.parent / "docs/library.md"
 
 
 def address_of(server):
@@ -87,3 +88,10 @@ def test_a_relay_delivers_what_a_killed_program_had_logged(processes, receiver, 
     relay = processes.start(*arguments, env=environment, kind=Node)
     wait_until(lambda: len(receiver.lines) == 2 or relay.code is not None, "the records")
     assert [(x["level"], x["message"]) for x in map(json.loads, receiver.lines)] == [("INFO", "one"), ("INFO", "two")]
+
+
+@pytest.mark.parametrize("program", re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL), ids=len)
+def test_each_program_of_the_manual_runs(processes, program):
+    process = processes.python(program)
+    assert process.wait() == 0, process.stderr
+    assert (processes.folder / "pq/format").exists()

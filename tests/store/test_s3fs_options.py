@@ -121,9 +121,9 @@ def test_an_option_beyond_boto3_needs_the_extra(options, name, monkeypatch):
     with pytest.raises(ConfigError, match=f"{name}: .*needs a restart"):
         open_backend(URL, {}).renew_options(options)
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(ConfigError, match=rf"^store\.options\.{name}: .*sharedpq\[s3fs\]"):
+    with pytest.raises(ConfigError, match=rf"^store\.options\.{name}: .*\.\[s3fs\]"):
         open_backend(URL, options)
-    with pytest.raises(ConfigError, match=rf"^options\.{name}: .*sharedpq\[s3fs\]"):
+    with pytest.raises(ConfigError, match=rf"^options\.{name}: .*\.\[s3fs\]"):
         Archive("s3://bucket", options)
 
 

@@ -14,7 +14,7 @@ import pydantic
 from botocore import UNSIGNED
 from botocore.config import Config
 
-from sharedpq.base.errors import ConfigError
+from sharedpq.base.errors import ConfigError, missing_extra
 from sharedpq.base.settings import BadKey, Settings
 from sharedpq.base.text import printable
 from sharedpq.store.backends.s3 import AwsOptions, check_endpoint, require_credentials
@@ -127,9 +127,7 @@ def goes_to_s3fs(options: Mapping[str, Any]) -> bool:
     """Return whether an option needs s3fs itself. If it does and s3fs is not installed, raise ConfigError."""
     name = _beyond_boto3(_in_effect(options))
     if name and not importlib.util.find_spec("s3fs"):
-        raise ConfigError(
-            f"store.options.{name}: boto3 has no such option; if it is one of s3fs's, run: pip install 'sharedpq[s3fs]'"
-        )
+        raise ConfigError(f"store.options.{name}: boto3 has no such option, and {missing_extra('s3fs', 's3fs')}")
     return bool(name)
 
 

@@ -1,4 +1,4 @@
-"""Attempts, delays and dead letters. These run the asyncio library on virtual time."""
+"""Attempts, delays, dead letters and polling. These run the asyncio library on virtual time."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import random
 import pytest
 
 import sharedpq
-from sharedpq._library import consumer
+from sharedpq._library import parts
 from sharedpq._library.asynchronous import Node
 from sharedpq._library.options import fleet_settings
 from sharedpq.base.tasks import monotonic
@@ -28,9 +28,9 @@ class Place(contextlib.AsyncExitStack):
         super().__init__()
         self.backend = MemoryBackend("memory://bad", clock=lambda: 1_700_000_000 + monotonic())
 
-    async def node(self, name="a"):
+    async def node(self, name="a", **options):
         store = Store(self.backend, Inline(), Inline(), random.Random(name))
-        core = await running.Node.join(store, fleet_settings("memory://bad", {}), name, Inline())
+        core = await running.Node.join(store, fleet_settings("memory://bad", options), name, Inline())
         await core.start()
         return await self.enter_async_context(Node(core))
 
@@ -273,7 +273,7 @@ async def test_an_event_that_hangs_every_consumer_becomes_a_dead_letter_all_the_
 
 @on_virtual_time
 async def test_what_waits_for_a_retry_is_bounded(place, monkeypatch):
-    monkeypatch.setattr(consumer, "MAX_WAITING", consumer.MAX_WAITING._replace(events=3))
+    monkeypatch.setattr(parts, "MAX_WAITING", parts.MAX_WAITING._replace(events=3))
     queue, seen = await place.queue(10, ordering="oldest_first"), []
     while batch := await queue.get(1, timeout=10):
         seen += numbers(batch)
@@ -303,3 +303,15 @@ async def test_whatever_a_program_does_each_event_is_acked_or_a_dead_letter(plac
     await asyncio.gather(*(work() for _ in range(3)))
     assert {*acked, *await letters(queue)} == set(range(60))
     assert await queue.stats() == (0, 0, None) and not queue._core.has_open_batches
+
+
+@on_virtual_time
+async def test_a_poll_interval_holds_after_a_quiet_spell(place):
+    producer, consumer = await place.queue(1, "producer"), (await place.node("consumer", poll_interval=0.1)).queue("q")
+    for quiet in 0, 25, 3.33:
+        await (await consumer.get()).ack()
+        await asyncio.sleep(quiet)
+        await producer.put(1)
+        put_at = monotonic()
+        await (await consumer.get()).nack()
+        assert monotonic() < put_at + 0.15
