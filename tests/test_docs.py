@@ -106,6 +106,7 @@ def test_an_example_configuration_loads(block, tmp_path, monkeypatch):
     for name in re.findall(r"\$\{(\w+)\}", block):
         monkeypatch.setenv(name, "example")
     (file := tmp_path / "config.yaml").write_text(re.sub(r"(?<=\$\{file:)[^}]+", str(secret), block))
+    monkeypatch.syspath_prepend(ROOT / "examples/sqlite-plugin")
     Config.parse(read_yaml(file), typed=True)
 
 

@@ -19,6 +19,7 @@ from sharedpq.node.requests import BOUNDS
 from sharedpq.operations.status import QueueStatus, Status
 from sharedpq.queue.queue import Queue
 from sharedpq.queue.totals import DROP_REASONS, Backlog, Count
+from sharedpq.relay.delivery.destination import Destination
 from sharedpq.relay.relay import Relay
 from sharedpq.relay.reloads import Reloads
 from sharedpq.store.client import OPERATIONS, Store
@@ -123,8 +124,13 @@ def reload_metrics(reloads: Reloads) -> Iterator[Metric]:
     yield _gauge("last_reload_failed", "Whether the last reload failed.", (), {(): reloads.last_failed})
 
 
+def _sending(relay: Relay) -> list[Destination]:
+    """A destination that only stores has no receiver to report on."""
+    return [x for x in relay.destinations.values() if not x.settings.only_stores]
+
+
 def _requests(relay: Relay) -> Iterator[Metric]:
-    counts = {x.queue.name: relay.node.requests[x.queue.name] for x in relay.destinations.values()}
+    counts = {x.queue.name: relay.node.requests[x.queue.name] for x in _sending(relay)}
     replies: Samples = {(name, kind): count for name, x in counts.items() for kind, count in x.replies.items()}
     text = "Requests to the destination, by what came of them."
     yield _counter("destination_replies", text, ["queue", "class"], replies)
@@ -158,11 +164,11 @@ def _state(relay: Relay) -> Iterator[Metric]:
         yield _gauge(name, text, ["queue"], {(queue.name,): read(queue) for queue in node.queues.values()})
     ages: Samples = {(name,): max(0, now - (_backlog(queue).oldest or now)) for name, queue in node.queues.items()}
     yield _gauge("backlog_oldest_age_seconds", "Age of the oldest event in this node's lanes.", ["queue"], ages)
-    destinations = relay.destinations.values()
+    destinations = _sending(relay)
     text = "Whether some receiver of the destination takes events."
     yield _gauge("destination_up", text, ["queue"], {(x.queue.name,): not x.health.is_down for x in destinations})
     text = "Whether new events go to the queue and not straight to the destination."
-    yield _gauge("queue_engaged", text, ["queue"], {(x.queue.name,): x.is_engaged for x in destinations})
+    yield _gauge("queue_engaged", text, ["queue"], {(x.queue.name,): x.is_engaged for x in relay.destinations.values()})
     text = "Requests that this node may now have in flight to the destination."
     ceilings: Samples = {(x.queue.name,): x.health.slots for x in destinations}
     yield _gauge("destination_concurrency_ceiling", text, ["queue"], ceilings)

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import os
 import signal
+import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -12,7 +14,9 @@ import uvloop
 
 from sharedpq.base.errors import Error
 
+log = logging.getLogger("sharedpq")
 T = TypeVar("T")
+LEFTOVER_WAIT = 2.0
 
 
 class Interrupted(Error):
@@ -22,6 +26,33 @@ class Interrupted(Error):
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(work)
+
+
+def run_relay(work: Coroutine[Any, Any, T]) -> T:
+    """Like `run_async`. Closing the loop waits for every task and thread, and a plug-in's may never end."""
+    errors: list[BaseException] = []
+
+    def give_up() -> None:
+        for error in errors:
+            log.error("%s", error)
+        log.warning("exiting, though a plug-in's task or thread has not ended")
+        os._exit(1 if errors else 0)
+
+    timer = threading.Timer(LEFTOVER_WAIT, give_up)
+
+    async def run() -> T:
+        try:
+            return await work
+        except BaseException as error:
+            errors.append(error)
+            raise
+        finally:
+            timer.start()
+
+    try:
+        return run_async(run())
+    finally:
+        timer.cancel()
 
 
 def die_on(number: signal.Signals) -> None:

@@ -15,7 +15,7 @@ from sharedpq.base.tasks import monotonic, within
 from sharedpq.cli.allocator import tune_allocator
 from sharedpq.cli.logs import set_up_logs
 from sharedpq.cli.options import LogFormat
-from sharedpq.cli.runtime import run_async
+from sharedpq.cli.runtime import run_relay
 from sharedpq.cli.serving import reload_relay, run_until_stop, start_relay, wait_for_failure
 from sharedpq.node.node import Node
 from sharedpq.relay.relay import Relay
@@ -95,6 +95,6 @@ async def _work() -> int:
 
 if __name__ == "__main__":
     tune_allocator()
-    code = run_async(_work())
+    code = run_relay(_work())
     sys.stderr.flush()
     os._exit(code)  # Nothing is left to save, and Python's last collections are most of the time that an exit takes.

@@ -134,6 +134,7 @@ class DestinationSettings(Settings):
     takes_compound_events: ClassVar[bool] = False  # Whether its receivers get them whole; see expansion.py.
     refuses_late_events: ClassVar[bool] = False  # Whether taking a new event can make them refuse an older one.
     takes_envelopes: ClassVar[bool] = False  # Whether they get HEC's envelopes, even from a source that unwraps.
+    only_stores: ClassVar[bool] = False  # Whether it has no receivers, and leaves its queue to another process.
 
     type: Annotated[str, Choice]
     when: ConditionSetting | None = None

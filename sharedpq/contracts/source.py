@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, NamedTuple, Protocol
+from typing import Annotated, ClassVar, Literal, NamedTuple, Protocol
 
 import pydantic
 
@@ -101,6 +101,8 @@ class SourceQueueSettings(RelayQueueSettings):
 
 
 class SourceSettings(Settings):
+    may_overlap: ClassVar[bool] = True  # Whether it may start while a source that it replaces is still stopping.
+
     type: Annotated[str, Choice]
     destinations: Annotated[list[str], OneOrMore, pydantic.Field(min_length=1)] | None = None
     max_event: Annotated[Size, Positive, pydantic.Field(le=MAX_EVENT)] = MB

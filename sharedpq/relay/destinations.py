@@ -59,13 +59,18 @@ class Destinations(Mapping[str, Destination]):
         leaving = [x for x in self._by_queue.values() if x not in self._by_name.values()]
         await each(leaving, remove, len(leaving))
 
+    async def leave_stored_queues(self, deadline: float) -> None:
+        """Stop consuming the queues of destinations that have changed to a type that only stores."""
+        changed = [x for x in self.values() if x.settings.only_stores and x.queue.consuming]
+        await each(changed, lambda destination: destination.leave_queue_to_others(deadline), len(changed))
+
     def turn_waiters_away(self) -> None:
         for destination in self._by_queue.values():
             destination.slots.changed.notify()
 
     async def close(self) -> None:
-        for destination in self._by_queue.values():
-            await destination.close()  # A request that is cut off here was not delivered: the next owner sends it.
+        """A request that is cut off here was not delivered, so the next owner sends it."""
+        await each(self._by_queue.values(), Destination.close, len(self._by_queue))
 
     def _plan(self, config: Config, name: str) -> DestinationPlan:
         settings, queue = config.destinations[name], config.queue_name(name)

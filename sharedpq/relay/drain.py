@@ -25,9 +25,8 @@ class Leftovers:
 async def drain(relay: Relay, threshold: float, *, force: bool) -> Leftovers:
     """Take every orphan of the relay's queues, and return once none has an event left."""
     node = relay.node
-    scan = Scan(
-        node.store, node.id, threshold, force=force, only=node.id, wanted=lambda _, lane: lane.queue in node.queues
-    )
+    drained = relay.drained_queues()
+    scan = Scan(node.store, node.id, threshold, force=force, only=node.id, wanted=lambda _, lane: lane.queue in drained)
     while True:
         found = await scan.recover()
         node.recovery.act_on(found)
@@ -45,9 +44,10 @@ async def drain(relay: Relay, threshold: float, *, force: bool) -> Leftovers:
 
 async def _leftovers(relay: Relay, found: ScanResult) -> Leftovers:
     node, snapshot = relay.node, found.survey.snapshot
+    drained = relay.drained_queues()
     left = Leftovers(found.in_maintenance, unfinished=sum(queue.backlog().events for queue in node.queues.values()))
     for lane in snapshot.lanes:
-        theirs = lane.queue in node.queues and snapshot.owner(lane) != node.id and lane not in found.orphans
+        theirs = lane.queue in drained and snapshot.owner(lane) != node.id and lane not in found.orphans
         if theirs and await list_items(node.store, lane_folder(lane), 1):
             (left.waiting if snapshot.state(lane) is LaneState.WAITING else left.live).append(lane)
     return left
@@ -61,6 +61,7 @@ def _has_work(relay: Relay) -> bool:
             or lane.scope.has_loans
             or lane.index.events > sum(span.events for span in lane.reader.aside)
             for lane in queue.lanes.values()
+            if queue.consuming
         )
         for queue in relay.node.queues.values()
     )

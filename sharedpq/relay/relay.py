@@ -46,6 +46,9 @@ class Relay:
             return str(self.node.failure)
         return next(filter(None, (x.health.final_failure for x in self.destinations.values())), None)
 
+    def drained_queues(self) -> set[str]:
+        return {name for name, queue in self.node.queues.items() if queue.consuming}
+
     def not_ready(self) -> str | None:
         """Return why senders should go to another node, if they should. Destinations count only if the store fails."""
         return self._not_ready(any(intake.works_without_store for intake in self.intakes.values()))
@@ -90,7 +93,7 @@ class Relay:
             plans = self.destinations.plan(config)
             if config.store != self.config.store:
                 await self.node.renew_credentials(config.store)
-            queues = self._drained_queues()
+            queues = self.drained_queues()
             self.config = config
             self._connect(config, plans)
             self.destinations.start()
@@ -132,6 +135,7 @@ class Relay:
         removed = self.intakes.keys() - self.config.sources.keys()
         await self.intakes.remove(removed, list(self.destinations.values()), self._idle_by())
         await self.destinations.remove_leaving(self._idle_by())
+        await self.destinations.leave_stored_queues(self._idle_by())
         self._announce_if_changed(queues)
 
     async def _keep_tidy(self) -> None:
@@ -141,11 +145,8 @@ class Relay:
                 async with self._turn:
                     await self.intakes.remove_emptied_queues(self._idle_by())
 
-    def _drained_queues(self) -> set[str]:
-        return {name for name, queue in self.node.queues.items() if queue.consuming}
-
     def _announce_if_changed(self, before: set[str]) -> set[str]:
-        if (queues := self._drained_queues()) != before:
+        if (queues := self.drained_queues()) != before:
             self.node.announce_queues()
         return queues
 

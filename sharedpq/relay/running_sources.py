@@ -66,6 +66,7 @@ class RunningSources(Mapping[str, Source]):
             self._stopping.spawn(_stop(self._forget(name), plan))
         new = {name: settings for name, settings in wanted.items() if name not in self}
         late = {name for name in new if is_among(ports.get(name), ports_of(ending).values())}
+        late |= {name for name, settings in new.items() if not settings.may_overlap}
         errors = [await self._try_to_start(name, new[name]) for name in new if name not in late]
         await self._stopping.join(plan.handed_off_by)
         errors += [await self._try_to_start(name, new[name]) for name in sorted(late)]

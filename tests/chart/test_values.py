@@ -89,7 +89,8 @@ def test_each_source_gets_a_port():
     ports = render(values_of("nfs"))["Service", "pq-sharedpq"]["spec"]["ports"]
     assert {(x["port"], x["protocol"]) for x in ports} == {(8080, "TCP"), (5514, "TCP"), (5514, "UDP")}
     pull = {"sources": {"in": {"type": "amqp", "url": "amqp://mq", "queue_name": "logs"}}}
-    pull["sources"] |= {kind: {"type": kind} for kind in ("kafka", "sqs", "s3")}
+    pull["sources"] |= {kind: {"type": kind} for kind in ("kafka", "sqs", "s3", "my-feed")}
+    pull["sources"]["own"] = {"type": "mypackage:Feed", "listen": "whatever it likes"}
     assert ("Service", "pq-sharedpq") not in render(values_of("s3", config=pull))
 
 

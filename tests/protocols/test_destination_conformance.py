@@ -15,7 +15,7 @@ from sharedpq.contracts.destination import Cause, PartlySent, SendFailed, SendRe
 from sharedpq.format.block import Block, Origin
 from sharedpq.relay.config.registry import DESTINATIONS
 from sharedpq.transport import stream_client
-from tests.protocols import conformance, grpc_peers, kafka_peers, loki_peers, peers
+from tests.protocols import conformance, grpc_peers, kafka_peers, loki_peers, peers, plugin_peers
 from tests.protocols.conformance import EVENT_SIZE, SECRET, event, totals
 from tests.support import fake_elasticsearch, fake_openobserve, fake_splunk
 from tests.support.live import running_relay, until
@@ -42,6 +42,7 @@ JOINED = {
     **loki_peers.RECEIVERS,
     **grpc_peers.RECEIVERS,
     **kafka_peers.RECEIVERS,
+    **plugin_peers.RECEIVERS,
 }
 WITHOUT_SECRETS = {"syslog", "file", "stdout"}
 BATCH = set(range(4))
@@ -99,7 +100,8 @@ async def post(client, relay, numbers=BATCH):
 
 
 def test_every_built_in_type_has_joined():
-    assert set(map(type_of, JOINED)) == set(DESTINATIONS.built_in)
+    """`queue` has no receiver, so none of this applies to it."""
+    assert {*map(type_of, JOINED), "queue"} == {*DESTINATIONS.built_in, plugin_peers.SINK}
 
 
 async def test_nothing_counts_as_delivered_before_the_receiver_has_it(peer, client):
@@ -166,7 +168,7 @@ async def test_no_secret_is_shown(peer, client, failures, caplog, state):
     conformance.assert_no_secret(caplog.text)
 
 
-@pytest.mark.parametrize("kind", sorted(JOINED.keys() - {"file", "stdout"}))
+@pytest.mark.parametrize("kind", sorted(JOINED.keys() - {"file", "stdout", plugin_peers.SINK}))
 async def test_a_refused_connection_reaches_no_receiver(kind, peer):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -178,6 +180,7 @@ async def test_a_refused_connection_reaches_no_receiver(kind, peer):
 async def test_a_receiver_that_is_down_gives_the_cause_of_its_kind(kind, peer):
     """A stream is closed in the middle of an event, and the files cannot be opened. The others say "later"."""
     causes = {"tcp": Cause.UNCLEAR, "syslog": Cause.UNCLEAR, "file": Cause.UNREACHED, "stdout": Cause.UNREACHED}
+    causes[plugin_peers.SINK] = Cause.UNCLEAR  # Its exception could mean anything.
     peer.become("down")
     assert (await failure_of(peer.keys, event(0))).cause is causes.get(kind, Cause.BUSY)
 

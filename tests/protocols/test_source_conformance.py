@@ -22,6 +22,7 @@ from tests.protocols import (
     kafka_peers,
     loki_peers,
     peers,
+    plugin_peers,
 )
 from tests.protocols.conformance import SECRET, dropped, event, totals
 from tests.support.live import running_relay, until
@@ -53,6 +54,7 @@ JOINED = {
     **grpc_peers.SENDERS,
     **kafka_peers.SENDERS,
     **aws_peers.SENDERS,
+    **plugin_peers.SENDERS,
 }
 WITHOUT_SECRETS = {"udp", "syslog", "syslog over udp"}
 SMALL_QUEUE = {"max_size": "64KB"}
@@ -101,7 +103,7 @@ def before_each_write(relay, action):
 
 
 def test_every_built_in_type_has_joined():
-    assert {sender.keywords["type"] for sender in JOINED.values()} == set(SOURCES.built_in)
+    assert {sender.keywords["type"] for sender in JOINED.values()} == {*SOURCES.built_in, plugin_peers.FEED}
 
 
 async def test_nothing_is_acknowledged_before_it_is_stored(sender, sink, monkeypatch):

@@ -43,6 +43,11 @@ async def _check(config: "Config", offline: bool) -> bool:
     counts = {"source": len(config.sources), "destination": len(config.destinations)}
     parts = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
     findings = [Finding("ok", f"the configuration is valid{parts and ', with '}{parts}"), *_couplings(config)]
+    findings += [
+        Finding("ok", f"destination {name} only stores; a program must drain queue {config.queue_name(name)}")
+        for name, destination in config.destinations.items()
+        if destination.only_stores
+    ]
     findings += [Finding("warning", gap) for gap in routing_gaps(config)]
     with contextlib.closing(await open_store(config.store.url, config.store.options)) as store:
         wanted = sum(queue.max_size for queue in config.queue_names().values())

@@ -13,7 +13,7 @@ from sharedpq.cli.empty_queue import stored_queues
 from sharedpq.cli.logs import set_up_logs
 from sharedpq.cli.options import ConfigFile, StoreUrl, duration, queue_name
 from sharedpq.cli.output import progress, tell
-from sharedpq.cli.runtime import interruptible, run_async
+from sharedpq.cli.runtime import interruptible, run_relay
 from sharedpq.cli.settings import as_command, destination_at, load_config, to_config
 from sharedpq.fleet.pauses import read_pauses
 from sharedpq.format.names import SOURCE_PREFIX
@@ -42,7 +42,7 @@ def drain(
     """Deliver the orphans, then exit."""
     set_up_logs(level=logging.WARNING)
     settings = load_config(config, store)
-    run_async(_drain(settings, queue and queue_name(queue), to, force, duration("--timeout", timeout)))
+    run_relay(_drain(settings, queue and queue_name(queue), to, force, duration("--timeout", timeout)))
 
 
 async def _drain(config: "Config", queue: str | None, to: str | None, force: bool, timeout: float | None) -> None:
@@ -56,7 +56,10 @@ async def _drain(config: "Config", queue: str | None, to: str | None, force: boo
         tell(f"The store has no backlog in queue {queue}; {suggest(queue, stored)}")
     routes = _routes(config, [queue] if queue else stored, to, named=bool(queue))
     settings = config.model_copy(update=as_command(config, "drain", heartbeat=HEARTBEAT) | routes)
-    if waiting := sorted(paused.keys() & settings.queue_names().keys() & set(stored)):
+    for_programs = {settings.queue_name(name) for name, each in settings.destinations.items() if each.only_stores}
+    if queue in for_programs or (to and for_programs):
+        raise ConfigError("a destination of type queue only stores; say with --to where else the events go")
+    if waiting := sorted((paused.keys() & settings.queue_names().keys() & set(stored)) - for_programs):
         raise Error(f"queue {waiting[0]} is paused; run `sharedpq resume {waiting[0]}`, or name another queue")
     relay = Relay(await Node.open(settings), settings)
     try:
@@ -68,6 +71,8 @@ async def _drain(config: "Config", queue: str | None, to: str | None, force: boo
         dead = sum(each.dead.events for each in totals)
         also = f", and made {plural(dead, 'dead letter')}" if dead else ""
         tell(f"Delivered {plural(sum(each.delivered.events for each in totals), 'event')}{also}.")
+    for name in sorted(for_programs & set(stored)):
+        tell(f"Queue {name} was left to the program that drains it.")
     for lane in left.live:
         tell(f"Node {lane.node}'s backlog in queue {lane.queue} has a live owner, and was left to it.")
     problems = [

@@ -9,7 +9,7 @@ from sharedpq.base.errors import ConfigError
 from sharedpq.cli.allocator import tune_allocator
 from sharedpq.cli.logs import set_up_logs
 from sharedpq.cli.options import Admin, ConfigFile, LogFormat, Logs, StoreUrl
-from sharedpq.cli.runtime import run_async
+from sharedpq.cli.runtime import run_relay
 from sharedpq.cli.settings import Raw, destination_at, override
 
 
@@ -47,7 +47,7 @@ def run(
     reloader = Reloader(file, file.load({}))
     tune_allocator()
     count = worker_count(reloader.config.node.workers)
-    run_async(serve_alone(reloader) if count == 1 else supervise(reloader, count, log_format))
+    run_relay(serve_alone(reloader) if count == 1 else supervise(reloader, count, log_format))
 
 
 def _change_only(raw: Raw, section: str, flag: str, name: str, keys: Raw, defaults: Raw) -> None:

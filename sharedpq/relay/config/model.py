@@ -52,7 +52,7 @@ class Config(FleetSettings):
         return self.destinations[destination].queue.name or destination
 
     def queue_names(self) -> dict[str, RelayQueueSettings]:
-        """Return every queue that this configuration drains, with its settings."""
+        """Return every queue that this configuration writes or drains, with its settings."""
         sources = {SOURCE_PREFIX + name: source.queue for name, source in self.sources.items() if source.queue}
         return {**sources, **{self.queue_name(name): each.queue for name, each in self.destinations.items()}}
 

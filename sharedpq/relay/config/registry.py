@@ -1,7 +1,8 @@
 """The types of source and destination that a configuration may name.
 
 A type is a settings class, whose `build` makes the source or the receivers. The built-in ones are imported only
-when a configuration uses them, so that a node needs no library for the types that it does not use.
+when a configuration uses them, so that a node needs no library for the types that it does not use. Any other
+type is a plug-in, and all of those share one settings class.
 """
 
 import importlib
@@ -13,6 +14,7 @@ from sharedpq.base.settings import BadKey, normal_choice, suggest
 from sharedpq.contracts.destination import DestinationSettings
 from sharedpq.contracts.source import SourceSettings
 from sharedpq.protocols.otlp.expander import OtlpExpander
+from sharedpq.protocols.plugin.loading import Kind, installed
 
 S = TypeVar("S", SourceSettings, DestinationSettings)
 
@@ -22,10 +24,10 @@ OTHER_NAMES = {"opensearch": "elasticsearch", "es": "elasticsearch", "forward": 
 
 
 class Registry(Generic[S]):
-    def __init__(self, module: str, built_in: Sequence[str]) -> None:
+    def __init__(self, module: Kind, built_in: Sequence[str]) -> None:
         """A built-in type is the class `Settings` in `sharedpq.protocols.<type>.<module>`."""
         self.built_in = built_in
-        self._module = module
+        self._module: Kind = module
         self._registered: dict[str, type[S]] = {}
 
     @property
@@ -43,10 +45,15 @@ class Registry(Generic[S]):
         if written is None:
             raise BadKey("type", f"is required; choose from {', '.join(self.names)}")
         name = str(normal_choice(written))
-        if name not in self.names:
-            meant = OTHER_NAMES[name] if OTHER_NAMES.get(name) in self.names else name
-            raise BadKey("type", f"{written!r} is not a type; {suggest(meant, self.names)}")
-        return self._registered.get(name) or self._import(name)
+        if name in self.names:
+            return self._registered.get(name) or self._import(name)
+        if isinstance(written, str) and ":" in written:
+            return self._import("plugin")
+        plugins: list[str] = [entry.name for entry in installed(self._module)]
+        if isinstance(written, str) and written.strip() in plugins:
+            return self._import("plugin")
+        meant = OTHER_NAMES[name] if OTHER_NAMES.get(name) in self.names else name
+        raise BadKey("type", f"{written!r} is not a type; {suggest(meant, {*self.names, *plugins})}")
 
     def _import(self, name: str) -> type[S]:
         try:
@@ -93,5 +100,6 @@ DESTINATIONS = Registry[DestinationSettings](
         "kafka",
         "file",
         "stdout",
+        "queue",
     ],
 )

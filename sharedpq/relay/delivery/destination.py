@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from sharedpq.base.tasks import Tasks, is_past, monotonic
+from sharedpq.base.tasks import Tasks, is_past, monotonic, within
 from sharedpq.contracts.destination import Cause, DestinationSettings, Policy, SendFailed
 from sharedpq.contracts.expansion import Expander
 from sharedpq.format.block import Block
-from sharedpq.node.node import Node
+from sharedpq.node.node import LAST_COMMIT_WAIT, Node
 from sharedpq.relay.delivery.client import Client, Purpose
 from sharedpq.relay.delivery.direct import DirectSend, IdAssigner
 from sharedpq.relay.delivery.drainer import Drainer, Parts
@@ -32,7 +32,8 @@ class Destination:
         context, name, settings = node.context, plan.name, plan.settings
         assert plan.endpoints
         self.health = Health(context, name, settings, plan.endpoints)
-        self.queue = node.queue(plan.queue_name, plan.queue_settings, consume=True, health=self.health)
+        consumes, self._recovery = not settings.only_stores, node.recovery
+        self.queue = node.queue(plan.queue_name, plan.queue_settings, consume=consumes, health=self.health)
         self.slots = Slots(self.health, self.queue.changed.notify)
         self._judge = judge = Judge(plan.batch)
         counts, preparer = node.requests[self.queue.name], Preparer(expander, context.cpu)
@@ -71,6 +72,8 @@ class Destination:
 
     @property
     def is_up(self) -> bool:
+        if self.settings.only_stores:
+            return not self._gate.is_down
         return self.health.takes_events and not self.queue.is_paused
 
     @property
@@ -104,7 +107,18 @@ class Destination:
         self.queue.reconfigure(plan.queue_settings)
         self._drainer.reconfigure(plan.settings)
         self._take_policy()
+        if not (plan.settings.only_stores or self.queue.consuming):
+            self.queue.start_consuming()
         self.slots.changed.notify()
+
+    async def leave_queue_to_others(self, deadline: float) -> None:
+        """After a change to a type that only stores, let the requests in flight end, and give up the lanes."""
+        await self.slots.changed.until(lambda: not self.slots.busy, deadline)
+        # A program may take over as soon as the lease says so, and would repeat what is not committed.
+        await within(monotonic() + LAST_COMMIT_WAIT, self.queue.commit())
+        self.queue.stop_consuming()
+        self._recovery.give_up_lanes(self.queue)
+        self.health.forget_errors()
 
     async def wind_down(self, deadline: float) -> None:
         """Take and send no more events, and let the requests in flight end until the deadline."""
@@ -179,7 +193,7 @@ class Destination:
 
     def _take_policy(self) -> None:
         self.policy = self.settings.policy  # Every request asks for it, so it is worked out once.
-        passes = self.policy.has_queue and self.settings.queue.sends_without_store
+        passes = self.policy.has_queue and self.settings.queue.sends_without_store and not self.settings.only_stores
         self.queue.outage.allow((lambda: self.is_up) if passes else None)
 
     def _pressed_at(self) -> float | None:

@@ -70,12 +70,14 @@ class EndpointState:
 
 
 class Endpoints:
+    """A destination that only stores has none, and is never failing."""
+
     def __init__(self, receivers: Sequence[Receiver]) -> None:
         self._states = [EndpointState(receiver) for receiver in receivers]  # The least recently used is first.
 
     @property
     def all_failing(self) -> bool:
-        return all(state.failures for state in self._states)
+        return bool(self._states) and all(state.failures for state in self._states)
 
     @property
     def has_requests(self) -> bool:
@@ -125,4 +127,4 @@ class Endpoints:
         """Return when a condition came to hold for all the working endpoints, or for any if none works."""
         usable = [state for state in self._states if not state.failures] or self._states
         moments = [moment for state in usable if (moment := since(state)) is not None]
-        return max(moments) if len(moments) == len(usable) or (moments and self.all_failing) else None
+        return max(moments) if moments and (len(moments) == len(usable) or self.all_failing) else None

@@ -82,6 +82,10 @@ class Health(ConsumerHealth):
             self.ceiling = Ceiling(settings.concurrency)
         self.name, self.settings = name, settings
 
+    def forget_errors(self) -> None:
+        """With no receiver left, no success will ever clear them."""
+        self.hold, self.last_error, self._stuck, self._postponed = Hold(), None, None, None
+
     def note_answer(self, endpoint: EndpointState, started: float) -> None:
         """Record that an endpoint judged a request's events, whether or not it took them."""
         was_failing, limit = endpoint.failures, min(SLOW_SECONDS, self.settings.queue.backpressure_after)

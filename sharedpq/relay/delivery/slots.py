@@ -11,7 +11,7 @@ class Slots:
     """A healthy destination has as many slots as its `Ceiling` allows.
 
     A failing one has a slot for each endpoint whose backoff has passed. One that gets only probes has one,
-    when a probe is due.
+    when a probe is due. One that only stores has none, so nothing is taken from its queue.
     """
 
     def __init__(self, health: Health, wake_drainer: Callable[[], None]) -> None:
@@ -28,7 +28,7 @@ class Slots:
             limit = min(health.ceiling.most, health.endpoints.past_backoff)
         if health.is_probing:
             limit = min(limit, 1 if monotonic() >= health.probe_at else 0)
-        return self.busy < limit
+        return self.busy < limit and not health.settings.only_stores
 
     @property
     def free_at(self) -> float | None:

@@ -48,7 +48,11 @@ class Route:
         # Reserving under drop_oldest drops events, so it comes after everything that may yet fail the request.
         self.destinations = sorted(destinations, key=lambda x: x.queue.settings.when_full == "drop_oldest")
         self.any_takes_whole = any(x.settings.takes_compound_events for x in destinations)
-        self.takers = {x: Taker(x.settings.rule, x.settings.takes_compound_events) for x in self.destinations}
+        self._any_only_stores = any(x.settings.only_stores for x in destinations)
+        self.takers = {
+            x: Taker(x.settings.rule, x.settings.takes_compound_events, x.settings.only_stores)
+            for x in self.destinations
+        }
         self.has_conditions = not all(taker.rule.takes_all for taker in self.takers.values())
         is_simple = len(destinations) == 1 and destinations[0].policy is Policy.ALWAYS_QUEUE
         self._sole = destinations[0] if is_simple and not self.has_conditions else None
@@ -66,10 +70,14 @@ class Route:
     def works_without_store(self) -> bool:
         return all(each.works_without_store for each in self.destinations)
 
+    def must_unwrap(self, blocks: Sequence[Block]) -> bool:
+        return self._any_only_stores and any(map(is_wrapped, blocks))
+
     async def send(self, blocks: Sequence[Block], timeout: float) -> Receipt:
         """Return once the events are safe with every destination, or dropped by its policy."""
         sole = self._sole
-        if not sole or sole.health.is_probing or self._gate.is_down or any(map(self.expander.is_compound, blocks)):
+        needs_rounds = any(map(self.expander.is_compound, blocks)) or self.must_unwrap(blocks)
+        if not sole or sole.health.is_probing or self._gate.is_down or needs_rounds:
             return await FanOut(self, blocks).advance(timeout)
         # One queue leaves nothing to coordinate. This is the usual case, and a `FanOut` would add 3% to its CPU.
         try:
@@ -163,7 +171,7 @@ class FanOut:
         self._served = list(destinations)  # Those that the rounds from here on are for.
         self._has_compound = any(map(route.expander.is_compound, self._blocks))
         must_expand = self._has_compound and not all(route.takers[each].takes_whole for each in destinations)
-        self._has_more_rounds = must_expand or route.has_conditions
+        self._has_more_rounds = must_expand or route.has_conditions or route.must_unwrap(self._blocks)
         self._rounds = Rounds(route.expander, self._blocks, route.takers) if self._has_more_rounds else None
         if not self._rounds:
             self._begin_round(dict.fromkeys(destinations, self._blocks))

@@ -6,6 +6,8 @@ Compound events are expanded for the destinations that cannot take them whole, a
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from sharedpq.base.units import MB
 from sharedpq.contracts.destination import SendFailed
 from sharedpq.contracts.expansion import Expander, NoRecords
@@ -15,7 +17,7 @@ from sharedpq.payload.lines import BadInput
 from sharedpq.payload.rendering import pieces
 from sharedpq.queue.totals import Count
 from sharedpq.routing.rules import Rule, decide
-from sharedpq.routing.unwrapping import is_wrapped
+from sharedpq.routing.unwrapping import is_wrapped, unwrapped
 
 D = TypeVar("D")  # Whatever stands for a destination.
 ROUND_SIZE = 4 * MB
@@ -29,6 +31,7 @@ class Taker(NamedTuple):
 
     rule: Rule
     takes_whole: bool
+    only_stores: bool = False  # Nothing prepares its events for sending, so they are unwrapped here.
 
 
 class Round(NamedTuple, Generic[D]):
@@ -74,7 +77,9 @@ class Rounds(Generic[D]):
                 masks, unrouted = self._judge(piece)
                 self.unrouted_events += unrouted
                 for destination, mask in masks.items():
-                    self._give(destination, piece, mask)
+                    own = _bare(piece) if self._takers[destination].only_stores else piece
+                    self._size += 0 if own is piece else len(own.data)
+                    self._give(destination, own, mask)
 
     def _share_compound(self, event: Block) -> Iterator[None]:
         whole = {each: bytearray() for each, taker in self._takers.items() if taker.takes_whole}
@@ -132,3 +137,8 @@ class Rounds(Generic[D]):
             self._shares.setdefault(destination, []).extend(chosen)
             if count_of(chosen) < block.count:
                 self._size += size_of(chosen) + sum(x.column_bytes + BLOCK_COST for x in chosen)
+
+
+def _bare(block: Block) -> Block:
+    """Take off any envelopes. The columns that they would give may be too large to store, so they are left out."""
+    return replace(unwrapped(block), columns=block.columns) if is_wrapped(block) else block

@@ -85,8 +85,9 @@
 {{- $ports := list -}}
 {{- $taken := dict "TCP 9477" "the admin port" -}}
 {{- range $name, $source := (include "sharedpq.config" . | fromYaml).sources -}}
-  {{- $type := $source.type | toString | lower -}}
-  {{- if not (has $type (list "amqp" "kafka" "sqs" "s3")) -}}
+  {{- $type := $source.type | toString | trim | lower | replace "-" "_" | replace " " "_" -}}
+  {{- /* The other types pull their events, or are plug-ins, whose keys mean nothing to the chart. */ -}}
+  {{- if has $type (list "http" "splunk_hec" "elasticsearch" "loki" "fluent" "otlp" "tcp" "udp" "syslog") -}}
     {{- $listen := $source.listen | default "" | toString -}}
     {{- if not (regexMatch "^(0\\.0\\.0\\.0|\\[::\\])?:[0-9]+$" $listen) -}}
       {{- fail (printf "config.sources.%s.listen must be a port on every interface, such as \":8080\", or the Service cannot reach it" $name) -}}

@@ -1,0 +1,1 @@
+"""The adapters that run the classes of `sharedpq.plugin` as sources and destinations."""
