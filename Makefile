@@ -46,7 +46,7 @@ test-compat: .venv/.installed-dev
 
 test-install: .venv/.installed-dev
 	$(BIN)/python localstack/run.py --install
-	$(BIN)/pytest -n 2 -m install tests/e2e/test_install.py $(ARGS)
+	$(BIN)/pytest -n 2 -m install tests/e2e/test_install.py tests/e2e/test_plugins.py $(ARGS)
 
 test-system: .venv/.installed-dev
 	$(BIN)/python localstack/run.py --install
