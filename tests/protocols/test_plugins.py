@@ -87,6 +87,19 @@ async def test_keys_are_converted_by_their_annotations_and_secrets_are_masked(na
     assert "***" in str(failure) and SECRET not in str(failure)
 
 
+@pytest.mark.parametrize("url", ["https://host/in?table=logs&api_key={}#top", "https://{}@host/in?table=logs"])
+async def test_a_token_in_a_url_is_masked(named, url):
+    class Hook(plugin.Destination):
+        def __init__(self, url: str):
+            self._url = url
+
+        async def send(self, events):
+            raise OSError(f"503 from {self._url}")  # HTTP clients quote the URL like this.
+
+    failure = await failure_of({"type": named(Hook), "url": url.format(SECRET)})
+    assert f"503 from {url.format('***')}" in str(failure)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

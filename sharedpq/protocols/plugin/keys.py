@@ -15,6 +15,8 @@ from sharedpq.base.text import printable
 
 _SECRET_NAME = re.compile("secret|token|passw|passphrase|credential|auth|dsn|key$|connection_string", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:(\S+)@")
+_URL_TOKEN = re.compile(r"https?://([^/:@\s]+):?@")  # A user's name with no password is the credential.
+_URL_PARAMETER = re.compile(r"[?&]([^?&=\s]+)=([^&#\s]+)")
 _CONFIG = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
 
@@ -80,7 +82,8 @@ def _secrets_in(value: object, is_secret: bool) -> Iterator[str]:
         for inner in value:
             yield from _secrets_in(inner, is_secret)
     elif isinstance(value, str):
-        passwords = _URL_PASSWORD.findall(value)
-        yield from (*passwords, *map(unquote, passwords))
+        in_url = _URL_PASSWORD.findall(value) + _URL_TOKEN.findall(value)
+        in_url += [given for name, given in _URL_PARAMETER.findall(value) if _SECRET_NAME.search(name)]
+        yield from (*in_url, *map(unquote, in_url))
         if is_secret:
             yield from (value, repr(value)[1:-1])
