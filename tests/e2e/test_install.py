@@ -94,6 +94,8 @@ def move_events(processes, python, endpoint):
     bucket.make_bucket()
     bucket.upload("c.log", b"object")
     installed = {"python": python, "env": {"AWS_ENDPOINT_URL": endpoint}}
+    sending = "import sys, sharedpq; sharedpq.send(sys.argv[1], 'large', [bytes(3_000_000)])"
+    assert processes.python(sending, s3.fresh_url(), **installed).wait() == 0
     processes.run("put", "out", f"{inputs}/**", "--store", former, **installed)
 
     options = {"key": "test", "secret": "test", "client_kwargs": {"endpoint_url": endpoint}}

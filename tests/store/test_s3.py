@@ -55,10 +55,10 @@ def test_options_choose_the_profile_the_region_and_the_encryption(server, tmp_pa
     assert headers["x-amz-server-side-encryption-aws-kms-key-id"] == "k"
 
 
-def test_only_a_large_put_waits_for_permission_to_send(backend, server):
+def test_no_put_waits_for_permission_to_send(backend, server):
     backend.put("segment", [bytes(1_100_000)])
     backend.put("large", [bytes(3_000_000)])
-    assert [request.headers["Expect"] for request in server.requests] == [None, "100-continue"]
+    assert [request.headers["Expect"] for request in server.requests] == [None, None]
 
 
 def test_a_web_page_is_not_taken_for_success(backend, server):

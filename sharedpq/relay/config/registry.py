@@ -52,6 +52,8 @@ class Registry(Generic[S]):
         plugins: list[str] = [entry.name for entry in installed(self._module)]
         if isinstance(written, str) and written.strip() in plugins:
             return self._import("plugin")
+        if "." in name:
+            raise BadKey("type", f"{written!r} is not a type; write a plug-in with a colon, as module:Class")
         meant = OTHER_NAMES[name] if OTHER_NAMES.get(name) in self.names else name
         raise BadKey("type", f"{written!r} is not a type; {suggest(meant, {*self.names, *plugins})}")
 

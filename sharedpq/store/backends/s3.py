@@ -8,7 +8,6 @@ import base64
 import contextlib
 import email.utils
 import hashlib
-import io
 import os
 import re
 import time
@@ -25,7 +24,6 @@ from botocore.config import Config
 from sharedpq.base.errors import ConfigError, StoreUnavailable
 from sharedpq.base.settings import BadKey, Settings
 from sharedpq.base.text import printable
-from sharedpq.base.units import MB
 from sharedpq.store.backends.buckets import delete_each, parse_location, visible
 from sharedpq.store.backends.clock import StampClock
 from sharedpq.store.backends.renewal import Connected, Recipe, RenewedClient
@@ -41,7 +39,6 @@ STALE_CREDENTIALS = (
     "InvalidToken",
     "SignatureDoesNotMatch",
 )
-_SMALL_PUT_BYTES = 2 * MB  # More than a full segment of the default size.
 
 
 def client_settings() -> dict[str, Any]:
@@ -328,7 +325,7 @@ def aws_recipe(service: str, options: AwsOptions, path: str, settings: Mapping[s
 
     def connect() -> Connected:
         client = options.make_client(open_session(options, path), service, settings)
-        client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
+        client.meta.events.register("before-sign.s3.PutObject", _send_body_at_once)
         return Connected(client, client.meta.endpoint_url, client.close)
 
     return Recipe(connect, aws_files())
@@ -359,8 +356,9 @@ def _date_of(reply: Mapping[str, Any]) -> float | None:
     return email.utils.mktime_tz(parsed) if parsed else None
 
 
-def _send_small_body_at_once(request: Any, **_: Any) -> None:
-    """Waiting for "100 Continue" would add a round trip to every acknowledgement."""
-    # With a trailing checksum, which an option can ask for, the body is a stream of another kind.
-    if isinstance(request.data, io.BytesIO) and len(request.data.getvalue()) <= _SMALL_PUT_BYTES:
-        del request.headers["Expect"]
+def _send_body_at_once(request: Any, **_: Any) -> None:
+    """Waiting for "100 Continue" would add a round trip to every acknowledgement.
+
+    Older releases of botocore also misread that reply with a recent urllib3.
+    """
+    del request.headers["Expect"]
