@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple, Self, Unpack, overload
@@ -46,17 +46,19 @@ class Batch:
 
     def ack(self) -> None:
         """Finish the events. A crash within `commit_interval` may still repeat them."""
-        if self._batch._part:
-            self._portal.call(self._batch.ack)
+        self._decide(self._batch.ack)
 
     def nack(self, delay: Time | None = None) -> None:
         """Count a failed attempt, and hand the events out again after the delay, or else after `retry_backoff`."""
         with contextlib.suppress(Closed):  # Closing has handed them back.
-            self._portal.call(partial(self._batch.nack, delay))
+            self._decide(partial(self._batch.nack, delay))
 
     def reject(self, reason: str, events: Iterable[Event] | None = None) -> None:
         """Keep the events as dead letters. If only some `events` are given, the batch stays open for the rest."""
-        self._portal.call(partial(self._batch.reject, reason, None if events is None else list(events)))
+        if events is None:
+            self._decide(partial(self._batch.reject, reason))
+        else:
+            self._portal.call(partial(self._batch.reject, reason, list(events)))
 
     def extend(self) -> bool:
         """Start `ack_timeout` again. Return False if that has passed already, or the batch is decided."""
@@ -73,9 +75,18 @@ class Batch:
             return
         with contextlib.suppress(Closed):
             if issubclass(kind, Exception):  # Its text is the program's code, which must not run on our thread.
-                self._portal.call(partial(self._batch._fail, None, aio.describe_error(error)))
+                self._decide(partial(self._batch._fail, None, aio.describe_error(error)))
             else:
                 self._portal.send(self._batch._give_back)
+
+    def _decide(self, decision: Callable[[], Awaitable[None]]) -> None:
+        try:
+            if self._batch._part:
+                self._portal.call(decision)
+        except (KeyboardInterrupt, SystemExit):  # The call may not have begun, and nobody would then hold the batch.
+            with contextlib.suppress(Error):
+                self._portal.send(self._batch._give_back)
+            raise
 
 
 class _OpenQueue(NamedTuple):

@@ -23,20 +23,26 @@ class _Call(Generic[T]):
     def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
         self._work = work
         self._task: asyncio.Task[T] | None = None
-        self._ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+        self._ended: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
 
     def start(self) -> None:
         self._task = asyncio.get_running_loop().create_task(self._run())
-        self._task.add_done_callback(self._ended.put)
+        self._task.add_done_callback(self._end)
 
     def cancel(self) -> None:
         if self._task:
             self._task.cancel()
 
     def result(self) -> T:
-        if (task := wait_for_answer(self._ended)).cancelled():
-            raise Closed("the node is closed")
-        return task.result()
+        if isinstance(outcome := wait_for_answer(self._ended), BaseException):
+            raise outcome
+        return outcome[0]
+
+    def _end(self, task: "asyncio.Task[T]") -> None:
+        """The task stays in this thread. Freeing it runs a callback, in which Python would ignore a Ctrl-C."""
+        self._task = None
+        error = Closed("the node is closed") if task.cancelled() else task.exception()
+        self._ended.put((task.result(),) if error is None else error)
 
     async def _run(self) -> T:
         return await self._work()

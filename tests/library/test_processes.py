@@ -1,11 +1,17 @@
 """The library across exits, kills, signals and forks."""
 
+import asyncio
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import weakref
+
+import pytest
 
 import sharedpq
+from sharedpq._library.portal import Portal
 
 
 def run(path, code):
@@ -73,6 +79,41 @@ def test_ctrl_c_just_after_a_batch_was_taken_leaves_it_to_the_next_get(path):
     """
     done = run(path, code)
     assert (done.stdout, done.stderr) == ("b'taken'\n", "")
+
+
+def test_ctrl_c_while_a_batch_is_being_decided_leaves_it_to_the_next_get(node, monkeypatch):
+    queue, send = node.queue("q", max_attempts=1), Portal.send
+
+    def interrupted(portal, callback):
+        monkeypatch.setattr(Portal, "send", send)
+        raise KeyboardInterrupt
+
+    queue.put(b"taken")
+    for method, *arguments in [
+        ["ack"],
+        ["nack"],
+        ["reject", "why"],
+        ["__exit__", None, None, None],
+        ["__exit__", ValueError, ValueError(), None],
+    ]:
+        batch = queue.get(timeout=5)
+        assert batch, method
+        monkeypatch.setattr(Portal, "send", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            getattr(batch, method)(*arguments)
+    assert queue.get(timeout=5)[0].data == b"taken"
+
+
+def test_a_calls_task_is_not_freed_in_the_callers_thread(node):
+    """That would run asyncio's weak reference callback there, and Python ignores a Ctrl-C that lands in one."""
+    freed_in = []
+
+    async def work():
+        weakref.finalize(asyncio.current_task(), lambda: freed_in.append(threading.current_thread().name))
+
+    for _ in range(50):
+        node._here().portal.call(work)
+    assert set(freed_in) == {"sharedpq"}
 
 
 def test_a_node_with_a_default_id_opens_again_in_each_child_with_its_queues_options(path):
