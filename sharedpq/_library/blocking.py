@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from sharedpq._library.put_coalescer import PutCoalescer
 from sharedpq._library.sending import SEGMENT_SIZE
 from sharedpq.base.errors import Closed, Error
 from sharedpq.base.units import KB
-from sharedpq.store.urls import DEFAULT_URL
+from sharedpq.store.urls import DEFAULT_URL, scheme_of
 
 _SMALL = 16 * KB
 
@@ -168,12 +169,18 @@ class Queue:
         return self._open
 
 
+def _portal_for(url: Url, *, has_second_store: bool = False) -> Portal:
+    if has_second_store or scheme_of(os.fspath(url)) not in ("", "file", "memory"):
+        importlib.import_module("boto3")  # A portal guards the loggers that exist, and botocore logs as a store opens.
+    return Portal()
+
+
 class _OpenNode:
     """A node with its thread. It belongs to one process."""
 
     def __init__(self, url: Url, options: NodeOptions) -> None:
         opening = aio.open(url, **options)
-        self.portal = Portal()
+        self.portal = _portal_for(url, has_second_store=bool(options.get("migrate_from")))
         try:
             self.node = self.portal.call(lambda: opening)
         except BaseException:
@@ -263,7 +270,7 @@ def send(
 ) -> int:
     """Store events without joining the fleet, and return how many there were, once all are durable."""
     opening, parts = aio._lane_for(url, queue, compression, store_id, options), parts_of(events, SEGMENT_SIZE)
-    with contextlib.closing(Portal()) as portal:
+    with contextlib.closing(_portal_for(url)) as portal:
         lane = portal.call(opening.__aenter__)
         try:
             # The events are read in the caller's thread, since they may come from a database's cursor.
@@ -276,5 +283,5 @@ def status(
     url: Url = DEFAULT_URL, *, store_id: str | None = None, options: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """Return what `sharedpq status --json` prints. This writes nothing, and does not join the fleet."""
-    with contextlib.closing(Portal()) as portal:
+    with contextlib.closing(_portal_for(url)) as portal:
         return portal.call(partial(aio.status, url, store_id=store_id, options=options))

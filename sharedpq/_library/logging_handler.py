@@ -76,6 +76,14 @@ class LoggingHandler(logging.Handler):
         """How many records are only in memory."""
         return spool.pending if (spool := self._own_spool()) else 0
 
+    def handle(self, record: logging.LogRecord) -> bool:
+        if record.name != "sharedpq" or not self._own_spool():
+            return super().handle(record)
+        # The writer logs too, and must not wait for our lock: `logging.shutdown` holds that while it waits for it.
+        if passed := self.filter(record):
+            self.emit(passed if isinstance(passed, logging.LogRecord) else record)
+        return bool(passed)
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
             spool = self._own_spool()

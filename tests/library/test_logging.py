@@ -9,6 +9,7 @@ import textwrap
 import pytest
 
 import sharedpq
+from tests.support import s3
 from tests.support.processes import wait_until
 
 OWN_HANDLER = """
@@ -57,6 +58,26 @@ def test_a_handler_that_puts_does_not_hang_a_close(store_url):
     done = run(store_url, OWN_HANDLER, "logging.info('one'); node.close()")
     assert (done.stdout, done.stderr) == ("", "")
     assert "one" in (events := stored(store_url, 1)) and len(events) < 10
+
+
+@pytest.mark.parametrize("call", ["open(url, options=options).close()", "send(url, 'q', [1], options=options)"])
+def test_a_handler_may_be_the_first_to_use_s3(moto_endpoint, call):
+    """Until then botocore is not imported, so its loggers do not exist."""
+    code = f"""
+        import faulthandler, logging, sys, sharedpq
+        faulthandler.dump_traceback_later(20, exit=True)
+        url, options = sys.argv[1], dict(endpoint_url={moto_endpoint!r})
+
+        class Handler(logging.Handler):
+            def emit(self, record):
+                if record.name == "root":
+                    sharedpq.{call}
+                    print("returned")
+
+        logging.basicConfig(level=logging.DEBUG, handlers=[Handler()])
+        logging.info("first")
+    """
+    assert run(s3.fresh_url(), code).stdout == "returned\n"
 
 
 def test_a_handler_that_puts_does_not_hang_in_a_store_outage(path):
@@ -176,6 +197,19 @@ def test_an_exit_flushes_also_after_dictconfig_and_in_a_forked_child(path):
     """
     assert run(path, START.replace("TIMEOUT", "20"), code).stderr == ""
     assert sorted(stored(path, 4)) == ["buffered at the fork", "child", "first", "second"]
+
+
+def test_the_writer_does_not_wait_for_the_lock_that_logging_shutdown_holds(path):
+    code = """
+        with handler.lock:
+            logging.info('x' * 17_000_000)  # The writer logs that this one is dropped.
+            for message in 'one', 'two':
+                logging.info(message)
+                handler.flush()
+            logging.shutdown()
+    """
+    assert "1 log record did not reach" in run(path, START.replace("TIMEOUT", "5"), code).stderr
+    assert {"one", "two"} < set(stored(path, 3))
 
 
 def test_an_exit_in_an_outage_ends_and_says_what_was_lost(path):
