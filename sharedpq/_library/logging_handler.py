@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import logging
+import multiprocessing.util
 import os
 import random
 import sys
@@ -93,6 +94,8 @@ class LoggingHandler(logging.Handler):
                 self._dropped_before, spool = self.dropped, _Spool(self._open, self._queue, self._settings)
                 self._spool = spool
                 atexit.register(self.close)
+                if multiprocessing.parent_process():  # Such a child ends without running `atexit`.
+                    multiprocessing.util.Finalize(None, self.close, exitpriority=0)
             spool.add(self.format(record).encode(errors="backslashreplace"))
         except Exception:
             self.handleError(record)

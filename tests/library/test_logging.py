@@ -199,6 +199,16 @@ def test_an_exit_flushes_also_after_dictconfig_and_in_a_forked_child(path):
     assert sorted(stored(path, 4)) == ["buffered at the fork", "child", "first", "second"]
 
 
+def test_a_multiprocessing_child_flushes_as_it_ends(path):
+    code = """
+        import multiprocessing
+        child = multiprocessing.get_context('fork').Process(target=logging.info, args=['child'])
+        child.start(), child.join()
+    """
+    assert run(path, START.replace("TIMEOUT", "20"), code).stderr == ""
+    assert path.exists() and stored(path, 1) == ["child"]
+
+
 def test_the_writer_does_not_wait_for_the_lock_that_logging_shutdown_holds(path):
     code = """
         with handler.lock:
