@@ -15,6 +15,7 @@ from sharedpq._library.options import fleet_settings
 from sharedpq.base.tasks import monotonic
 from sharedpq.base.threads import Inline
 from sharedpq.node import node as running
+from sharedpq.operations.pausing import pause_queue, resume_queue
 from sharedpq.store.backends.memory import MemoryBackend
 from sharedpq.store.client import Store
 from sharedpq.store.contract import PermanentFailure
@@ -215,7 +216,7 @@ async def test_a_close_and_a_cancellation_are_no_attempts(place):
     with contextlib.suppress(asyncio.CancelledError):
         async with await queue.get():
             raise asyncio.CancelledError
-    assert numbers(await queue.get()) == [0]
+    assert numbers(await queue.get(timeout=5)) == [0]
     await node.close()
     assert (await consume(await place.queue(0), set()))[0] == [0]
 
@@ -247,6 +248,71 @@ async def test_a_consumer_that_hangs_gives_its_lanes_to_another_and_can_come_bac
     assert "left to other consumers" in caplog.text
     await hung.put(3)
     assert numbers(await hung.get(timeout=60)) == [3]
+
+
+@pytest.mark.parametrize("why", ["it is asking", "it asks again", "a batch is out", "the other does not adopt"])
+@on_virtual_time
+async def test_a_time_out_gives_up_no_lane_without_cause(place, why, caplog):
+    queue = await place.queue(2, ack_timeout=30, ordering="oldest_first", retry_backoff=1000)
+    other = (await place.node("other", adopt=why != "the other does not adopt")).queue("q")
+    await queue.get(1)
+    await asyncio.sleep(10)
+    second = await queue.get(1)
+    if why != "a batch is out":
+        await second.ack()
+    if why == "it asks again":
+        await asyncio.sleep(25)
+        assert not await queue.get(timeout=0)
+    for _ in range(10):
+        assert not await other.get(timeout=0)
+        await second.extend()
+        await (queue.get(timeout=10) if why == "it is asking" else asyncio.sleep(10))
+    assert "not decided within" in caplog.text and "left to other consumers" not in caplog.text
+
+
+@ORDERINGS
+@on_virtual_time
+async def test_a_pause_holds_for_events_that_wait_for_a_retry(place, ordering):
+    queue = await place.queue(4, max_attempts=2, ordering=ordering)
+    await (await queue.get()).nack(delay=60)
+    await pause_queue(store := queue._node._core.store, "q", None, "")
+    assert not await queue.get(timeout=120) and not queue._core.has_open_batches
+    await resume_queue(store, "q")
+    assert (await consume(queue, set()))[0] == [0, 1, 2, 3]
+
+
+@on_virtual_time
+async def test_a_node_that_cannot_read_the_claims_hands_out_no_retry(place, monkeypatch):
+    queue = (await place.node(heartbeat_interval=1, threshold=10)).queue("q")
+    await queue.put(0)
+    await (await queue.get()).nack(delay=60)
+
+    def refuse(*arguments, **options):
+        raise PermanentFailure("denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(place.backend, "page", refuse)
+        assert not await queue.get(timeout=120)
+    assert numbers(await queue.get(timeout=60)) == [0]
+
+
+@on_virtual_time
+async def test_a_cancelled_half_comes_back_while_the_other_is_still_out(place):
+    queue = await place.queue(2, max_attempts=2, ordering="oldest_first")
+    await (await queue.get()).nack()
+    assert numbers(await queue.get()) == [0]
+    with contextlib.suppress(asyncio.CancelledError):
+        async with await queue.get():
+            raise asyncio.CancelledError
+    assert numbers(await queue.get(timeout=5)) == [1]
+
+
+@on_virtual_time
+async def test_an_ack_while_some_events_are_being_rejected_does_not_hand_those_out(place):
+    queue = await place.queue(2)
+    batch = await queue.get()
+    *_, again = await asyncio.gather(batch.reject("bad", events=[batch[0]]), batch.ack(), queue.get(timeout=5))
+    assert not again and await letters(queue) == {0: "bad"}
 
 
 @on_virtual_time

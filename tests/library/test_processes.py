@@ -104,6 +104,14 @@ def test_ctrl_c_while_a_batch_is_being_decided_leaves_it_to_the_next_get(node, m
     assert queue.get(timeout=5)[0].data == b"taken"
 
 
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_inside_a_with_neither_finishes_the_events_nor_counts_as_an_attempt(node, interrupt):
+    (queue := node.queue("q", max_attempts=1)).put(b"taken")
+    with pytest.raises(interrupt), queue.get(timeout=20):
+        raise interrupt
+    assert [event.data for event in queue.get(timeout=5)] == [b"taken"]
+
+
 def test_a_calls_task_is_not_freed_in_the_callers_thread(node):
     """That would run asyncio's weak reference callback there, and Python ignores a Ctrl-C that lands in one."""
     freed_in = []
