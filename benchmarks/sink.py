@@ -14,6 +14,16 @@ from tests.support.processes import wait_until
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 
 
+def _reply_to(head: bytes, lines: int) -> bytes:
+    """Say that all was taken, in the words of the protocol that the request's path names."""
+    path = head.split(maxsplit=2)[1]
+    if b"_bulk" in path:
+        return b'{"errors":false,"items":[%s]}' % b",".join([b'{"create":{"status":201}}'] * (lines // 2))
+    if b"/collector" in path:
+        return b'{"text":"Success","code":0}'
+    return b"{}" if b"/v1/logs" in path and b"json" in head else b""
+
+
 class Sink(Forked):
     def __init__(self, protocol: str = "http") -> None:
         self._numbers = FORK.Array("d", 3)  # Lines, and when the first and the last came.
@@ -54,7 +64,8 @@ class Sink(Forked):
                 while left and (data := connection.recv(min(left, 256 * KB))):
                     lines, left = lines + count_lines(data), left - len(data)
                 self._add(0 if left else lines)
-                connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+                reply = _reply_to(head, lines)
+                connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(reply), reply))
                 head = b""
 
     def _add(self, lines: int) -> None:
