@@ -31,7 +31,8 @@ async def test_an_unordered_source_queue_flows_around_stuck_events(world, cause,
     events = poisoned(500, {77, 78, 300})
     assert await a.send(events)
     await world.until(lambda: set(out.events) == set(good(events)), 120)
-    assert "fails when sent alone" in await problems(world)
+    # A heartbeat that comes in the middle of a retry reports only the receiver's answer.
+    assert "fails when sent alone" in " ".join([await problems(world) for _ in range(5)])
     out.script = None
     await world.deliver_all()
     assert len(out.events) == 506 and not world.dead_letters()

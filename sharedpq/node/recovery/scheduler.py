@@ -32,10 +32,10 @@ class ScanScheduler:
         is_paused: Callable[[], bool] = lambda: False,
     ) -> None:
         self.last = LastScan()  # The fleet's latest scan, by this node or another.
-        self._scan, self._interval, self._heartbeat, self._measure = scan, interval, heartbeat, measure
-        # An orphan's new owner may need a heartbeat to see its claim, and then confirms it. With this much spread, it
-        # has begun within the interval and two heartbeats.
-        self._spread = max(heartbeat - 2 * CONFIRM_SECONDS, heartbeat / 2)
+        self._scan, self._heartbeat, self._measure = scan, heartbeat, measure
+        # Nodes wake up to a heartbeat late, and an orphan's new owner may need another to see its claim, which it then
+        # confirms. With this lead, it has begun within the interval and two heartbeats.
+        self._interval = interval - min(2 * CONFIRM_SECONDS, heartbeat / 4, interval / 4)
         self._is_paused = is_paused
         self._changed = Signal()
         self._requested = 1  # A node scans when it starts.
@@ -71,7 +71,7 @@ class ScanScheduler:
                         yield result
                         age = monotonic() - self._scanned_at
                     if not self._must_repeat:
-                        delay = max(0, self._interval - age) + _stagger(self._scan.store.rng) * self._spread
+                        delay = max(0, self._interval - age) + _stagger(self._scan.store.rng) * self._heartbeat
             except StoreUnavailable as error:
                 log.debug("cannot scan: %s", error)
             self._served = requested
