@@ -10,10 +10,14 @@ import socket
 
 import cramjam
 from aiohttp import web
+from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 from pamqp.body import ContentBody
 from pamqp.commands import Basic
 
+import sharedpq.aio
 from tests.protocols.peers import Peer
+from tests.support.kafka import MockKafka
+from tests.support.processes import wait_until
 
 FAILURES = ("busy", "resetting", "hanging", "limiting")
 SIZE_LIMIT = 200_000
@@ -132,6 +136,68 @@ class AmqpReceiver(Receiver):
             tag = self._tags[send] = self._tags.get(send, 0) + 1
             send(Basic.Ack(tag) if self.state != "busy" and self._take(frame.value) else Basic.Nack(tag))
         return False
+
+
+class KafkaReceiver(Receiver):
+    """The mock cluster is cut off while it fails. It retains little, so it is read at each change."""
+
+    PARTITIONS = 8
+
+    async def open(self):
+        self._cluster = self.enter_context(MockKafka())
+        self._topic, self._read = self._cluster.new_topic(self.PARTITIONS), 0
+        self.keys |= {"brokers": self._cluster.brokers, "topic": self._topic}
+        settings = {"group.id": "soak", "enable.auto.commit": False, "fetch.wait.max.ms": 50, "log_level": 0}
+        self._consumer = Consumer({"bootstrap.servers": self._cluster.brokers, **settings})
+        self.callback(self._consumer.close)
+        self.callback(self._cluster.resume)
+        self._consumer.assign([TopicPartition(self._topic, x, OFFSET_BEGINNING) for x in range(self.PARTITIONS)])
+
+    async def become(self, state):
+        self._cluster.resume() if state == "up" else self._cluster.cut_off()
+        self._collect()
+
+    def missing(self, sent):
+        written = self._cluster.written(self._topic, self.PARTITIONS)
+        wait_until(lambda: self._collect() >= written, "every record that the topic has had")
+        return super().missing(sent)
+
+    def _collect(self):
+        """Return how many records have been read in all."""
+        while messages := self._consumer.consume(10_000, timeout=0):
+            values = [message.value() for message in messages if not message.error()]
+            self._take(b"\n".join(values))
+            self._read += len(values)
+        return self._read
+
+
+class QueueReceiver(Receiver):
+    """A program that drains the queue `program` from a node's store, and takes nothing while it fails."""
+
+    async def become(self, state):
+        await super().become("up" if state == "up" else "hanging")
+
+    def start(self, store):
+        self._program = asyncio.create_task(self._drain(store))
+        self.push_async_callback(self._stop)
+
+    async def finish(self, sent):
+        """The program keeps its claim on a running node's lane, so the store is empty only after it has closed."""
+        await asyncio.to_thread(wait_until, lambda: not self.missing(sent), "the program to get every event")
+        await self._stop()
+
+    async def _stop(self):
+        self._program.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._program
+
+    async def _drain(self, store):
+        async with sharedpq.aio.open(str(store), node="program", heartbeat_interval="1s") as node:
+            queue = node.queue("program")
+            while await self._is_free.wait():
+                batch = await queue.get()
+                await batch.ack()
+                self._take(b"\n".join(event.data for event in batch))
 
 
 class FileReceiver(Receiver):

@@ -15,6 +15,8 @@ from tests.soak.receivers import (
     AmqpReceiver,
     FileReceiver,
     HttpReceiver,
+    KafkaReceiver,
+    QueueReceiver,
     StdoutReceiver,
     StreamReceiver,
 )
@@ -41,6 +43,8 @@ NODES = {
             "tcp": (StreamReceiver, {"type": "tcp", "format": "ndjson"}),
             "syslog": (StreamReceiver, {"type": "syslog"}),
             "amqp": (AmqpReceiver, {"type": "amqp", "key": "logs"}),
+            "kafka": (KafkaReceiver, {"type": "kafka"}),
+            "program": (QueueReceiver, {"type": "queue"}),
             "file": (FileReceiver, {"type": "file", "format": "ndjson", "flush_interval": "1s"}),
             "stdout": (StdoutReceiver, {"type": "stdout"}),
         },
@@ -70,9 +74,15 @@ class SoakedNode:
         self.sent = 0
         self.samples: list[Usage] = []
         self.fleet = Fleet(processes, str(store), "")
-        self.fleet.config["destinations"] = {label: x.keys | {"retry": RETRY} for label, x in receivers.items()}
+        self.fleet.config["destinations"] = {
+            label: x.keys if isinstance(x, QueueReceiver) else x.keys | {"retry": RETRY}
+            for label, x in receivers.items()
+        }
         del self.fleet.config["node"], self.fleet.config["orphans"]
         self.node = self.fleet.start(name)
+        self.programs = [x for x in receivers.values() if isinstance(x, QueueReceiver)]
+        for program in self.programs:
+            program.start(store)
 
     async def send(self, seconds):
         count, url, started = self.rate // REQUESTS_A_SECOND, self.node.url, time.monotonic()
@@ -98,6 +108,8 @@ class SoakedNode:
                 await asyncio.sleep(turn * part)
 
     async def finish(self, report):
+        for program in self.programs:
+            await program.finish(self.sent)
         await asyncio.to_thread(self.fleet.wait_until_drained)
         if code := await asyncio.to_thread(self.node.stop):
             report.delivery_problems.append(f"{self.name} exited with {code}")
