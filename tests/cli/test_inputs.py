@@ -95,6 +95,7 @@ def test_other_compression_is_refused_and_not_stored_as_lines(pack, kind):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [(b"PAR1\x15\x04\n", "Parquet"), (gzip.compress(zstd.compress(gzip.compress(b"one"))), "more than 2 times")],
+    ids=lambda value: value if isinstance(value, str) else "data",
 )
 def test_other_binary_files_are_refused(data, cause):
     with pytest.raises(Error, match=cause):
