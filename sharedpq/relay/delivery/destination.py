@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from sharedpq.base.tasks import Tasks, is_past, monotonic, within
+from sharedpq.base.tasks import Tasks, is_past, monotonic
 from sharedpq.contracts.destination import Cause, DestinationSettings, Policy, SendFailed
 from sharedpq.contracts.expansion import Expander
 from sharedpq.format.block import Block
-from sharedpq.node.node import LAST_COMMIT_WAIT, Node
+from sharedpq.node.node import Node
 from sharedpq.relay.delivery.client import Client, Purpose
 from sharedpq.relay.delivery.direct import DirectSend, IdAssigner
 from sharedpq.relay.delivery.drainer import Drainer, Parts
@@ -32,7 +32,7 @@ class Destination:
         context, name, settings = node.context, plan.name, plan.settings
         assert plan.endpoints
         self.health = Health(context, name, settings, plan.endpoints)
-        consumes, self._recovery = not settings.only_stores, node.recovery
+        consumes, self._node = not settings.only_stores, node
         self.queue = node.queue(plan.queue_name, plan.queue_settings, consume=consumes, health=self.health)
         self.slots = Slots(self.health, self.queue.changed.notify)
         self._judge = judge = Judge(plan.batch)
@@ -114,10 +114,7 @@ class Destination:
     async def leave_queue_to_others(self, deadline: float) -> None:
         """After a change to a type that only stores, let the requests in flight end, and give up the lanes."""
         await self.slots.changed.until(lambda: not self.slots.busy, deadline)
-        # A program may take over as soon as the lease says so, and would repeat what is not committed.
-        await within(monotonic() + LAST_COMMIT_WAIT, self.queue.commit())
-        self.queue.stop_consuming()
-        self._recovery.give_up_lanes(self.queue)
+        await self._node.stop_consuming(self.queue)
         self.health.forget_errors()
 
     async def wind_down(self, deadline: float) -> None:
