@@ -14,6 +14,7 @@ from tests.support import s3
 # Each is a module with a function `rows()`.
 BENCHMARKS = (
     "batches",
+    "senders",
     "paths",
     "routing",
     "tcp",

@@ -101,6 +101,8 @@ class SourceQueueSettings(RelayQueueSettings):
 
 
 class SourceSettings(Settings):
+    # Whether a sender that waits for its answer gathers no further events meanwhile, as a stream or a broker does.
+    senders_wait: ClassVar[bool] = False
     may_overlap: ClassVar[bool] = True  # Whether it may start while a source that it replaces is still stopping.
 
     type: Annotated[str, Choice]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from sharedpq.node.settings import NodeSettings, OrphanSettings
-from sharedpq.queue.settings import OBJECT_STORE_FLUSH_INTERVAL, QueueSettings
+from sharedpq.queue.settings import GROWN_SEGMENT_SIZE, OBJECT_STORE_FLUSH_INTERVAL
 
 DAY = 86400
 MONTH = 30 * DAY
@@ -37,7 +37,7 @@ def plan_for(load: Load) -> Plan:
     size, events = load.bytes_per_second / load.processes, load.events_per_second / load.processes
     queues = load.processes * load.destinations
     drain_rate = max(1, int(float(f"{events / 10:.2g}")))
-    segments = max(size / QueueSettings().segment_size, min(events, 1 / OBJECT_STORE_FLUSH_INTERVAL))
+    segments = max(size / GROWN_SEGMENT_SIZE, min(events, 1 / OBJECT_STORE_FLUSH_INTERVAL))
     idle_writes, reads = idle_requests(load.processes, load.destinations)
     writes = idle_writes + queues * segments
     return Plan(

@@ -29,6 +29,8 @@ class PendingSegment:
         self.header_bytes = 0
         self.retry_until_stored = False  # Nobody waits for some of its events, so nobody would send them again.
         self.is_moved = False  # All its events were in the queue before, and were counted then.
+        self.requests = 0  # Those whose last event is here.
+        self.is_from_waiting_senders = True  # A stream or a broker would gather more events during the write.
         self.name: SegmentName | None = None
         self.error: Error | None = None
         self.changed = Signal()
@@ -42,6 +44,10 @@ class PendingSegment:
         self.retry_until_stored |= retry_until_stored
         self._is_renewed |= renewed
         self.is_moved = is_moved
+
+    def end_request(self, *, sender_waits: bool) -> None:
+        self.requests += 1
+        self.is_from_waiting_senders &= sender_waits
 
     def begin_write(self) -> None:
         self.begun_at = monotonic()

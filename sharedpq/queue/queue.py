@@ -109,8 +109,12 @@ class Queue:
         *,
         wait: bool = True,
         renewed: bool = False,
+        sender_waits: bool = False,
     ) -> int:
-        """Like `put`, with room that is already reserved. If this raises GivenUp, see `Outage.not_stored`."""
+        """Like `put`, with room that is already reserved. If this raises GivenUp, see `Outage.not_stored`.
+
+        `sender_waits` says that their sender gathers no further events until it has its answer.
+        """
         if self._stopped:
             self.cancel(reservation)
             raise Closed("the node is stopping")
@@ -121,7 +125,7 @@ class Queue:
             raise GivenUp("the store is down")
         reservation.take()  # The writer now owns this reservation, and frees it when the write ends.
         first = self.writer.offsets.next
-        unsettled = self.writer.append(blocks, retry_until_stored=not wait, renewed=renewed)
+        unsettled = self.writer.append(blocks, retry_until_stored=not wait, renewed=renewed, sender_waits=sender_waits)
         try:
             if wait:
                 await self.writer.wait(unsettled, deadline)
@@ -356,7 +360,7 @@ class Queue:
             limit, reader = min(2 * self.settings.buffer_size, self._context.memory.caches.allowance), self.own.reader
             # A full cache evicts its oldest segments. If those are sent next, the new one stays
             # out instead, unless it is small enough that packing will want it.
-            waits = self.settings.ordering != "newest_first" and segment.size > self.settings.segment_size // 8
+            waits = self.settings.ordering != "newest_first" and segment.size > self.settings.usual_segment_size // 8
             if segment in self.own.index and not (waits and reader.fresh.size + segment.size > limit):
                 reader.remember(segment, pending.blocks, limit)
         self.admission.free(pending.size)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from sharedpq.base.errors import Error, StoreUnavailable
 from sharedpq.base.tasks import Tasks, backoff, monotonic
-from sharedpq.base.units import format_duration
+from sharedpq.base.units import KB, format_duration
 from sharedpq.format.block import BLOCK_SIZE, Block, size_of
 from sharedpq.format.names import Span
 from sharedpq.format.segment import MAX_HEADER_BYTES, encode
@@ -24,7 +24,8 @@ from sharedpq.queue.ids import Series
 from sharedpq.queue.lane.lane import Lane
 from sharedpq.queue.outage import GivenUp, Outage
 from sharedpq.queue.pending_segment import PendingSegment, Stage
-from sharedpq.queue.settings import QueueSettings
+from sharedpq.queue.settings import SEGMENT_SIZE, QueueSettings
+from sharedpq.queue.waiting_senders import WaitingSenders
 from sharedpq.queue.write_gate import is_outage
 from sharedpq.store.contract import NoSpace
 
@@ -32,6 +33,7 @@ TICK = 0.1  # Waiters check their deadlines this often. A timer for each would c
 HUNG_AFTER = 3.0
 MAX_WRITES = 16
 MAX_PART_FILLED_WRITES = 2  # With no flush interval, events gather in the open segment while these are written.
+SMALL_SEGMENT = 64 * KB  # Below this, a write costs about the same whatever it holds.
 
 
 class Writer:
@@ -45,7 +47,8 @@ class Writer:
         outage: Outage,
         on_settled: Callable[[PendingSegment], None],
     ) -> None:
-        self._context, self._lane, self._settings = context, lane, settings
+        self._context, self._lane = context, lane
+        self.reconfigure(settings)
         self._outage, self._on_settled = outage, on_settled
         self.offsets = context.ids.counter(lane.id.queue, Series.OFFSETS)
         self._open: PendingSegment | None = None
@@ -56,6 +59,7 @@ class Writer:
         self._timer: asyncio.TimerHandle | None = None
         self._tick: asyncio.TimerHandle | None = None
         self._starting = False
+        self._senders = WaitingSenders()
         self._stall: Error | None = None  # The latest failure of a write that is being repeated.
         self._tasks = Tasks(context.tasks)
 
@@ -70,9 +74,12 @@ class Writer:
         retry_until_stored: bool = False,
         renewed: bool = False,
         is_moved: bool = False,
+        sender_waits: bool = False,
     ) -> list[PendingSegment]:
         """Give the events their offsets, and return the segments to wait for."""
-        limit, now = self._settings.segment_size, self._context.now()
+        if blocks:
+            self._senders.note_request(monotonic(), self._interval)
+        limit, now = self._usual_size if self._senders.has_group else self._grown_size, self._context.now()
         unsettled: dict[PendingSegment, None] = {}
         todo, left = [*reversed(blocks)], size_of(blocks)
         while todo:
@@ -95,8 +102,12 @@ class Writer:
             pending.add(placed, retry_until_stored=retry_until_stored, renewed=renewed, is_moved=is_moved)
             unsettled[pending] = None
             left -= len(block.data)
+            if not todo:
+                pending.end_request(sender_waits=sender_waits)
             if limit - pending.size <= limit // 32 or pending.header_bytes > MAX_HEADER_BYTES // 2:
                 self._seal()
+        if self._follows_senders and self._senders.all_are_waiting and self._is_worth_hurrying():
+            self._seal()
         self._start_soon()  # Not at once: other callers in this turn of the loop can share the write.
         return list(unsettled)
 
@@ -118,7 +129,9 @@ class Writer:
                 raise StoreUnavailable(str(pending.error))
 
     def reconfigure(self, settings: QueueSettings) -> None:
-        self._settings = settings
+        self._codec, self._interval = settings.codec, settings.flush_interval or 0
+        self._follows_senders = settings.follows_senders
+        self._usual_size, self._grown_size = settings.usual_segment_size, settings.grown_segment_size
 
     def hurry(self) -> None:
         """Write the part-filled segment without waiting for the flush interval."""
@@ -131,8 +144,13 @@ class Writer:
             pending.settle()
         await self._tasks.cancel()
 
+    def _is_worth_hurrying(self) -> bool:
+        """A stream always comes back at once, with whatever it has. So only its large requests are hurried."""
+        unsettled = self.unsettled
+        return all(x.is_from_waiting_senders for x in unsettled) or sum(x.size for x in unsettled) >= SEGMENT_SIZE
+
     def _take_unsettled(self) -> list[PendingSegment]:
-        unsettled, self._open = self.unsettled, None
+        unsettled, self._open, self._senders = self.unsettled, None, WaitingSenders()
         self._full.clear()
         self._writing.clear()
         return unsettled
@@ -174,22 +192,29 @@ class Writer:
         self._starting = False
         if self._timer:
             self._timer.cancel()
-        interval = self._settings.flush_interval or 0
         while len(self._writing) < (MAX_WRITES if self._lane.role.allows_parallel_writes else 1):
             if not self._full:
-                if not self._open or (not interval and len(self._writing) >= MAX_PART_FILLED_WRITES):
+                if not self._open or (due_at := self._due_at(self._open)) is None:
                     return
-                if (delay := self._next_flush - monotonic()) > 0.001:
+                if (delay := due_at - monotonic()) > 0.001:
                     self._timer = asyncio.get_running_loop().call_later(delay, self._start)
                     return
                 self._seal()
-            self._next_flush = monotonic() + interval
+            self._next_flush = monotonic() + self._interval
             self._writing.append(pending := self._full.popleft())
             pending.begin_write()
             self._writes[pending] = self._tasks.spawn(self._write(pending))
 
+    def _due_at(self, part_filled: PendingSegment) -> float | None:
+        """Return when it may be written, or None if another write must end first."""
+        if self._interval:
+            return self._next_flush
+        if self._follows_senders and part_filled.size < SMALL_SEGMENT and part_filled.is_from_waiting_senders:
+            return None if self._writing else self._senders.back_by
+        return None if len(self._writing) >= MAX_PART_FILLED_WRITES else self._next_flush
+
     async def _write(self, pending: PendingSegment) -> None:
-        context, codec = self._context, self._settings.codec
+        context, codec = self._context, self._codec
         key = f"{self._lane.folder}/{pending.prepare(context).name}"
         parts = await context.cpu.run(encode, pending.blocks, codec) if codec else encode(pending.blocks, codec)
         failures = 0
@@ -205,6 +230,7 @@ class Writer:
         pending.end_write(error)
         while self._writing and self._writing[0].stage is Stage.WRITTEN:
             self._on_settled(first := self._writing.popleft())
+            self._senders.note_answers(first.requests, first.begun_at, monotonic(), self._interval)
             first.settle()
         self._start()
 

@@ -127,8 +127,9 @@ class Relay:
 
     def _intake_plan(self, config: Config, source: str) -> IntakePlan:
         destinations = [self.destinations[name] for name in config.destinations_of(source)]
-        queue = config.sources[source].queue
-        return IntakePlan(destinations, queue.for_store(is_remote=self.node.store.remote) if queue else None)
+        settings = config.sources[source]
+        queue = settings.queue.for_store(is_remote=self.node.store.remote) if settings.queue else None
+        return IntakePlan(destinations, queue, settings.senders_wait)
 
     async def _remove_unused(self, queues: set[str]) -> None:
         """The sources have stopped by now. Until then they needed their old destinations for what they had read."""

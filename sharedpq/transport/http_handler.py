@@ -5,7 +5,7 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 from aiohttp import web
 
@@ -36,6 +36,8 @@ class Unauthorized(BadInput):
 
 
 class HttpHandlerSettings(SourceSettings):
+    senders_wait: ClassVar[bool] = True
+
     token: Secret | None = None
     max_body: Annotated[Size, Positive] = 32 * MB
     block_timeout: Duration = 10.0

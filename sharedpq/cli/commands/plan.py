@@ -50,7 +50,11 @@ def _rows(load: Load, found: Plan) -> list[tuple[str, str | float, str]]:
         ("Drain rate", found.drain_rate, f"queue.drain_rate: a tenth of each process's {rate} events a second"),
         ("", "", "it needs queue.ordering: newest_first"),
         ("Catching up", format_duration(found.drain_seconds), "at that rate"),
-        ("S3 writes", found.s3_writes_per_month, "PUT and LIST a month, in the mode always_on"),
+        (
+            "S3 writes",
+            found.s3_writes_per_month,
+            "PUT and LIST a month, in the mode always_on, from independent senders",
+        ),
         ("S3 reads", found.s3_reads_per_month, "GET a month, while the destinations keep up"),
         (
             "S3 cost",

@@ -15,7 +15,7 @@ def groups_to_pack(segments: Sequence[SegmentName], settings: QueueSettings) -> 
 
     No piece is more than a quarter of its group, so an event is rewritten only a few times in all.
     """
-    segment_size = settings.segment_size
+    segment_size = settings.usual_segment_size
     if settings.when_full == "drop_oldest":
         segment_size = min(segment_size, int(settings.max_size * SHARE_OF_A_LIMIT))
     longest_ms = 1000 * (settings.max_age or float("inf")) * SHARE_OF_A_LIMIT

@@ -27,10 +27,17 @@ class Branch:
     """
 
     def __init__(
-        self, destination: Destination, blocks: Sequence[Block], *, is_unordered: bool, is_answered: bool
+        self,
+        destination: Destination,
+        blocks: Sequence[Block],
+        *,
+        is_unordered: bool,
+        is_answered: bool,
+        sender_waits: bool,
     ) -> None:
         """Events that come from a queue with no order are `is_unordered`, so the rest may pass a stuck one."""
         self._sets_aside = is_unordered and destination.policy is Policy.BLOCK
+        self._sender_waits = sender_waits
         self.destination = destination
         self.blocks = blocks  # Those that are not safe yet.
         self.dropped = 0
@@ -92,7 +99,7 @@ class Branch:
     async def _write(self, room: Reservation, timeout: float) -> None:
         try:
             self.dropped = await self.destination.queue.write(
-                self.blocks, room, monotonic() + max(timeout, WRITE_TIMEOUT)
+                self.blocks, room, monotonic() + max(timeout, WRITE_TIMEOUT), sender_waits=self._sender_waits
             )
             self.blocks = []
         except GivenUp as error:

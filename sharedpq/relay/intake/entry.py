@@ -54,7 +54,8 @@ class Entry:
     async def _store(self, timeout: float, deadline: float) -> Receipt | None:
         room = await self._queue.admission.reserve(size_of(self.blocks), deadline)
         try:
-            dropped = await self._queue.write(self.blocks, room, monotonic() + max(timeout, WRITE_TIMEOUT))
+            written_by = monotonic() + max(timeout, WRITE_TIMEOUT)
+            dropped = await self._queue.write(self.blocks, room, written_by, sender_waits=self._route.senders_wait)
         except GivenUp as error:
             left = self._given_up.take_back(self.blocks, error.span)
             if count_of(left) < count_of(self.blocks):

@@ -39,6 +39,7 @@ class Route:
     def __init__(self, destinations: Sequence[Destination], expander: Expander, context: Context) -> None:
         self.expander, self.cpu, self.parsing = expander, context.cpu, context.memory.parsing
         self._gate = context.write_gate
+        self.senders_wait = False
         self.set_destinations(destinations)
 
     def set_destinations(self, destinations: Sequence[Destination]) -> None:
@@ -56,6 +57,9 @@ class Route:
         self.has_conditions = not all(taker.rule.takes_all for taker in self.takers.values())
         is_simple = len(destinations) == 1 and destinations[0].policy is Policy.ALWAYS_QUEUE
         self._sole = destinations[0] if is_simple and not self.has_conditions else None
+
+    def set_senders_wait(self, senders_wait: bool) -> None:
+        self.senders_wait = senders_wait
 
     def count_unrouted(self, unrouted: Count) -> None:
         """One queue counts them, so that a sum over the queues has each once."""
@@ -82,7 +86,8 @@ class Route:
         # One queue leaves nothing to coordinate. This is the usual case, and a `FanOut` would add 3% to its CPU.
         try:
             room = await sole.queue.admission.reserve(size_of(blocks), monotonic() + timeout)
-            dropped = await sole.queue.write(blocks, room, monotonic() + max(timeout, WRITE_TIMEOUT))
+            deadline = monotonic() + max(timeout, WRITE_TIMEOUT)
+            dropped = await sole.queue.write(blocks, room, deadline, sender_waits=self.senders_wait)
             return Receipt(count_of(blocks) - dropped, dropped)
         except GivenUp as error:
             fan_out = FanOut(self, blocks)
@@ -201,6 +206,7 @@ class FanOut:
 
     def _begin_round(self, shares: Mapping[Destination, Sequence[Block]]) -> None:
         is_unordered = self._origin is not None and not self._origin.lane.is_strict
+        sender_waits = self._route.senders_wait and self._origin is None
         resized: dict[tuple[int, ...], list[Block]] = {}
         for destination in (each for each in self._served if each in shares):
             blocks = shares[destination]
@@ -209,7 +215,15 @@ class FanOut:
                 if (same := tuple(map(id, blocks))) not in resized:
                     resized[same] = merge(chunk for block in blocks for chunk in block.chunks(BLOCK_SIZE))
                 blocks = resized[same]
-            self._branches.append(Branch(destination, blocks, is_unordered=is_unordered, is_answered=self._is_answered))
+            self._branches.append(
+                Branch(
+                    destination,
+                    blocks,
+                    is_unordered=is_unordered,
+                    is_answered=self._is_answered,
+                    sender_waits=sender_waits,
+                )
+            )
             self._round_events += count_of(blocks)
 
     async def _finish_round(self, timeout: float) -> None:

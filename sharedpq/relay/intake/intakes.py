@@ -20,6 +20,7 @@ log = logging.getLogger("sharedpq")
 class IntakePlan(NamedTuple):
     destinations: list[Destination]
     queue: SourceQueueSettings | None
+    senders_wait: bool
 
 
 class Intakes(Mapping[str, SourceIntake]):
@@ -54,6 +55,7 @@ class Intakes(Mapping[str, SourceIntake]):
         for name, plan in plans.items():
             if name not in self._routes:
                 self._routes[name] = Route(plan.destinations, self._expander, context)
+            self._routes[name].set_senders_wait(plan.senders_wait)
             if name not in self._intakes:
                 self._intakes[name] = SourceIntake(context, name, self._routes[name], self._node_not_ready)
             if plan.queue:
