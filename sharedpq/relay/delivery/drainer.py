@@ -30,8 +30,8 @@ from sharedpq.relay.delivery.slots import Slots
 from sharedpq.relay.delivery.suspects import SuspectRetries
 
 MAX_PROBED = 10_000
-SMALL_BATCH = 64 * KB
-LINGER = 0.02  # After a small batch, so that a stream of single events does not cost a request for every few.
+SMALL_BATCH = 800 * KB  # Less than a full segment, so that a backlog is drained without a pause.
+LINGER = 0.02  # After a small batch, so that a queue that keeps up does not make a request for every write.
 
 
 @dataclass(frozen=True)
