@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from sharedpq.contracts.destination import Cause, SendFailed
 from sharedpq.operations.clearing import clear_backlog, count_backlog
 from tests.relay.test_odd_receivers import CAUSES, failing, good, has_poison, poisoned
 from tests.support.world import THRESHOLD, numbered, simulated
@@ -31,11 +32,36 @@ async def test_an_unordered_source_queue_flows_around_stuck_events(world, cause,
     events = poisoned(500, {77, 78, 300})
     assert await a.send(events)
     await world.until(lambda: set(out.events) == set(good(events)), 120)
-    # A heartbeat that comes in the middle of a retry reports only the receiver's answer.
-    assert "fails when sent alone" in " ".join([await problems(world) for _ in range(5)])
+    # The destination's queue takes them over as one batch, and names an event once it has narrowed that down.
+    await world.until(lambda: "fails when sent alone" in (a.relay.destinations["out"].health.last_error or ""), 10)
+    for _ in range(10):
+        assert "fails when sent alone" in await problems(world)
     out.script = None
     await world.deliver_all()
     assert len(out.events) == 506 and not world.dead_letters()
+
+
+@simulated
+async def test_a_stuck_event_stays_named_until_the_receiver_gives_another_error(world):
+    out = world.receiver
+    out.script = failing(has_poison, Cause.BUSY)
+    a = await world.start("a", queue={"strict_ordering": False})
+    health = a.relay.destinations["out"].health
+    assert await a.send(poisoned(100, {40}))
+    await asyncio.sleep(30)
+    assert await a.send([b"taken meanwhile"])
+    await world.until(lambda: "is set aside" in (health.last_error or ""), 120)
+    await asyncio.sleep(120)  # By now a failed request counts against the receiver again.
+    assert await a.send([b"poison-again"] * 50)
+    for _ in range(200):
+        await asyncio.sleep(0.05)
+        assert "fails when sent alone" in health.last_error
+
+    def unreachable(events):
+        raise SendFailed("connection refused", Cause.UNREACHED)
+
+    out.script = unreachable
+    await world.until(lambda: health.last_error == "connection refused", 60)
 
 
 @simulated

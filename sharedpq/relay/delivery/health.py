@@ -99,7 +99,8 @@ class Health(ConsumerHealth):
             log.warning("destination %s is failing: %s", self.name, str(failure), extra=self._fields("failing"))
         endpoint.note_failure(started, failure.retry_after, self.backoff)
         if self.endpoints.all_failing:
-            self.note_error(str(failure))
+            # The reply that a stuck event gets is no news, and must not hide that event's id.
+            self.note_error(self._stuck if self._stuck and self._stuck.startswith(f"{failure}; ") else str(failure))
             self.ceiling.note_failure()
         if failure.is_final:
             self.final_failure = str(failure)
