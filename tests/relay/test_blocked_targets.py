@@ -169,6 +169,18 @@ async def test_credentials_that_no_index_takes_make_no_dead_letter(world):
 
 
 @simulated
+async def test_what_an_earlier_receiver_took_does_not_count_against_events_after_a_reload(world):
+    block(world.receiver_at("wrong"), b"abc", spares_attempt=True)
+    a = await world.start("a", queue=UNORDERED, out={"retry": {"max_attempts": 2}})
+    assert await a.send(interleaved(3))
+    await world.deliver_all()
+    await a.reload(queue=UNORDERED, out={"retry": {"max_attempts": 2}, "receivers": ["wrong"]})
+    assert await a.send(interleaved(300, 3))
+    await asyncio.sleep(60)
+    assert world.receiver_at("wrong").requests and not world.dead_letters()
+
+
+@simulated
 async def test_under_strict_ordering_the_lane_waits(world):
     block(world.receiver, b"a")
     a = await world.start("a")

@@ -9,7 +9,7 @@ from sharedpq.node.consumer_health import ConsumerHealth
 from sharedpq.queue.context import Context
 from sharedpq.relay.delivery.ceiling import Ceiling
 from sharedpq.relay.delivery.endpoints import Endpoints, EndpointState
-from sharedpq.relay.delivery.hold import HOLD_AFTER, TAKES_SOME_FOR, Hold, HoldState
+from sharedpq.relay.delivery.hold import HOLD_AFTER, Hold, HoldState
 
 log = logging.getLogger("sharedpq")
 SLOW_SECONDS = 1.0
@@ -36,7 +36,6 @@ class Health(ConsumerHealth):
         self._rng = context.rng
         self._stuck: str | None = None
         self._postponed: str | None = None
-        self._taken_at = float("-inf")
         self._warnings = Cooldown()
 
     @property
@@ -60,10 +59,6 @@ class Health(ConsumerHealth):
     def takes_events(self) -> bool:
         """Whether it is neither down nor limited to probes."""
         return not (self.is_down or self.is_probing)
-
-    @property
-    def took_events_lately(self) -> bool:
-        return monotonic() < self._taken_at + TAKES_SOME_FOR
 
     @property
     def is_down(self) -> bool:
@@ -108,7 +103,7 @@ class Health(ConsumerHealth):
     def note_success(self) -> None:
         """Record that the destination took at least one event."""
         super().note_success()
-        self.last_error, self._taken_at = self._stuck or self._postponed, monotonic()
+        self.last_error = self._stuck or self._postponed
         if self.is_held:
             log.info("destination %s takes events again", self.name, extra=self._fields("healthy"))
         self.hold.note_success()

@@ -27,12 +27,15 @@ class Hold:
         self._checking_since = self._taken_at = self._long_run_at = float("-inf")
 
     @property
+    def took_events_lately(self) -> bool:
+        return monotonic() < self._taken_at + TAKES_SOME_FOR
+
+    @property
     def allowance(self) -> int:
         """How many more events may become dead letters before the receiver has to take one."""
         if self.state is not HoldState.OFF:
             return 0
-        now = monotonic()
-        if now < self._long_run_at + LONG_RUNS_FOR and now < self._taken_at + TAKES_SOME_FOR:
+        if monotonic() < self._long_run_at + LONG_RUNS_FOR and self.took_events_lately:
             return sys.maxsize
         return max(1, HOLD_AFTER - self.refusals)
 

@@ -96,7 +96,7 @@ class Postponements:
         if not self._health.settings.retry.max_attempts:
             return {0: blocks}
         # A 403 for every index is about the credentials, so it counts only while the receiver takes other events.
-        counts = not failure.spares_attempt or self._health.took_events_lately
+        counts = not failure.spares_attempt or self._health.hold.took_events_lately
         groups = defaultdict(list)
         for block in blocks:
             had = min((n for n, spans in self._by_attempts.items() if not spans.gaps(block.span)), default=0)
