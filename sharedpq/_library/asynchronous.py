@@ -26,7 +26,7 @@ from sharedpq._library.options import (
     queue_settings,
     seconds_of,
 )
-from sharedpq._library.parts import Part
+from sharedpq._library.parts import Part, RetryBuffer
 from sharedpq._library.sending import SEGMENT_SIZE, OwnLane, own_lane
 from sharedpq.base.errors import Closed, ConfigError, Error, StoreUnavailable
 from sharedpq.base.tasks import monotonic
@@ -144,7 +144,7 @@ class Queue:
         self._node, self._settings = node, settings
         health = ConsumerHealth(node._core.context.now)
         self._core = node._core.queue(name, settings, health=health)
-        self._consumer = Consumer(node._core, self._core, settings, health)
+        self._consumer = Consumer(node._core, self._core, settings, health, node._retries)
 
     async def put(self, event: Value, *, timeout: Time | None = None, wait: bool = True) -> bool:
         """Return once the event is durable, or with `wait=False` once it is buffered.
@@ -264,6 +264,7 @@ class Node:
     def __init__(self, node: running.Node) -> None:
         self._core = node
         self._queues: dict[str, Queue] = {}
+        self._retries = RetryBuffer()
         self._process = os.getpid()
         self._loop = asyncio.get_running_loop()
 

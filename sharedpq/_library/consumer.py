@@ -13,11 +13,11 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from sharedpq._library.options import LibraryQueueSettings
-from sharedpq._library.parts import OpenBatch, Part, WaitingParts
+from sharedpq._library.parts import OpenBatch, Part, RetryBuffer
 from sharedpq.base.errors import StoreUnavailable
 from sharedpq.base.tasks import Cooldown, Tasks, earliest, monotonic
 from sharedpq.base.text import printable
-from sharedpq.base.units import MB, format_duration, plural
+from sharedpq.base.units import format_duration, plural
 from sharedpq.fleet.leases import read_leases
 from sharedpq.format.block import Limits, count_of
 from sharedpq.node.consumer_health import ConsumerHealth
@@ -25,18 +25,19 @@ from sharedpq.node.node import Node
 from sharedpq.queue.queue import Queue
 
 log = logging.getLogger("sharedpq")
-BATCH_SIZE = 16 * MB
 LONGEST_BACKOFF = 60.0
 MAX_REMEMBERED = 1000
 SWEEP_INTERVAL = 1.0
 
 
 class Consumer:
-    def __init__(self, node: Node, queue: Queue, settings: LibraryQueueSettings, health: ConsumerHealth) -> None:
+    def __init__(
+        self, node: Node, queue: Queue, settings: LibraryQueueSettings, health: ConsumerHealth, retries: RetryBuffer
+    ) -> None:
         self._node, self._queue, self._settings, self._health = node, queue, settings, health
         self._tasks, self._warnings = Tasks(node.context.tasks), Cooldown()
         self._out: dict[Part, asyncio.TimerHandle] = {}  # Each with the timer of its `ack_timeout`.
-        self._waiting = WaitingParts()
+        self._retries, self._waiting = retries, retries.add_queue()
         # By its first event's id, the length and the failures of a part that had to go back to its lane. Without this,
         # two consumers that both hang on one event would pass it to and fro for ever.
         self._remembered: dict[str, tuple[int, int]] = {}
@@ -111,7 +112,8 @@ class Consumer:
     def _take_now(self, max_events: int) -> Part | None:
         if part := self._next_due():
             return self._cut(part, max_events)
-        if self._waiting.is_full or not (batch := self._queue.take_now(Limits(max_events, BATCH_SIZE))):
+        size = self._retries.batch_size_for(self._waiting)
+        if not (size and (batch := self._queue.take_now(Limits(max_events, size)))):
             return None
         part = Part(OpenBatch(batch), batch.hand_over_blocks())
         if self._remembered and (known := self._remembered.pop(part.first_id, None)):

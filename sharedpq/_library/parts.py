@@ -9,7 +9,8 @@ from sharedpq.format.block import Block, Limits, count_of, size_of, split
 from sharedpq.format.selecting import select
 from sharedpq.queue.batch import Batch
 
-MAX_WAITING = Limits(10_000, 64 * MB)  # In parts, and their bytes.
+BATCH_SIZE = 16 * MB
+MAX_WAITING = Limits(10_000, 64 * MB)  # In parts and their bytes, for all of a node's queues together.
 
 
 class OpenBatch:
@@ -68,20 +69,40 @@ class Part:
         return removed
 
 
-class WaitingParts:
-    """They leave in the order in which they are due, and then by their offsets."""
+class RetryBuffer:
+    """The waiting parts of all of a node's queues.
+
+    Any queue may fill it. Once it is full, each still has an equal share of as much again, so that queues which fail
+    do not stop one that works.
+    """
 
     def __init__(self) -> None:
+        self._queues: list[WaitingParts] = []
+
+    def add_queue(self) -> "WaitingParts":
+        self._queues.append(waiting := WaitingParts())
+        return waiting
+
+    def batch_size_for(self, waiting: "WaitingParts") -> int:
+        """Return the most bytes that a queue may take in a new batch, or 0 if it must first retry what waits."""
+        queues = self._queues
+        if sum(map(len, queues)) < MAX_WAITING.events and sum(x.size for x in queues) < MAX_WAITING.size:
+            return BATCH_SIZE
+        if len(waiting) * len(queues) >= MAX_WAITING.events:
+            return 0
+        return min(BATCH_SIZE, max(0, MAX_WAITING.size // len(queues) - waiting.size))
+
+
+class WaitingParts:
+    """One queue's. They leave in the order in which they are due, and then by their offsets."""
+
+    def __init__(self) -> None:
+        self.size = 0
         self._heap: list[tuple[float, int, int, Part]] = []
-        self._size = 0
         self._arrivals = itertools.count()
 
-    def __bool__(self) -> bool:
-        return bool(self._heap)
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._heap) >= MAX_WAITING.events or self._size >= MAX_WAITING.size
+    def __len__(self) -> int:
+        return len(self._heap)
 
     @property
     def next_due_at(self) -> float:
@@ -93,11 +114,11 @@ class WaitingParts:
 
     def add(self, part: Part, due_at: float) -> None:
         heapq.heappush(self._heap, (due_at, part.blocks[0].first, next(self._arrivals), part))
-        self._size += size_of(part.blocks)
+        self.size += size_of(part.blocks)
 
     def pop(self) -> Part:
         part = heapq.heappop(self._heap)[-1]
-        self._size -= size_of(part.blocks)
+        self.size -= size_of(part.blocks)
         return part
 
     def remove(self, is_removed: Callable[[Part], bool]) -> list[Part]:
@@ -105,7 +126,7 @@ class WaitingParts:
         for entry in entries:
             if is_removed(part := entry[-1]):
                 removed.append(part)
-                self._size -= size_of(part.blocks)
+                self.size -= size_of(part.blocks)
             else:
                 self._heap.append(entry)
         heapq.heapify(self._heap)

@@ -348,6 +348,26 @@ async def test_what_waits_for_a_retry_is_bounded(place, monkeypatch):
     assert sorted((await consume(queue, set()))[0]) == list(range(10))
 
 
+@on_virtual_time
+async def test_failing_queues_share_that_bound_and_stop_no_other(place, monkeypatch):
+    monkeypatch.setattr(parts, "MAX_WAITING", parts.MAX_WAITING._replace(size=10_000))
+    node, waiting = await place.node(), 0
+    *failing, sound = [node.queue(f"q{number}", ordering="oldest_first") for number in range(10)]
+    for queue in failing:
+        await queue.put_many([b"x" * 99] * 200)
+        while batch := await queue.get(50, timeout=1):
+            waiting += 100 * len(batch)
+            await batch.nack(delay=90)
+    assert 10_000 <= waiting <= 20_000
+    await sound.put_many(range(2000))
+    assert (await consume(sound, set(), quiet=1))[0] == list(range(2000))
+    await asyncio.sleep(90)
+    for queue in failing:
+        while batch := await queue.get(timeout=1):
+            await batch.ack()
+        assert (await queue.stats()).events == 0
+
+
 @pytest.mark.parametrize("seed", range(20))
 @on_virtual_time
 async def test_whatever_a_program_does_each_event_is_acked_or_a_dead_letter(place, seed):
