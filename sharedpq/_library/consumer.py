@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from sharedpq._library.options import LibraryQueueSettings
 from sharedpq._library.parts import OpenBatch, Part, RetryBuffer
+from sharedpq.base.bounded import remember
 from sharedpq.base.errors import StoreUnavailable
 from sharedpq.base.tasks import Cooldown, Tasks, earliest, monotonic
 from sharedpq.base.text import printable
@@ -191,9 +192,7 @@ class Consumer:
     def _drop(self, part: Part) -> None:
         """Leave a part's events to their lane, with those that must follow them."""
         if self._settings.max_attempts and part.batch.has_unfinished(part.blocks):
-            self._remembered[part.first_id] = count_of(part.blocks), part.failures
-            if len(self._remembered) > MAX_REMEMBERED:
-                del self._remembered[next(iter(self._remembered))]
+            remember(self._remembered, part.first_id, (count_of(part.blocks), part.failures), MAX_REMEMBERED)
         part.source.drop_behind()
         self._end(part)
 

@@ -7,6 +7,7 @@ from typing import Annotated, Self
 import pydantic
 from msgspec.structs import replace
 
+from sharedpq.base.bounded import remember
 from sharedpq.base.settings import Choice
 from sharedpq.base.text import printable
 from sharedpq.base.threads import Threads
@@ -101,9 +102,7 @@ class S3Source(Consumer[Settings]):
     def _remember(self, message: Message, safe: dict[str, int]) -> None:
         """Without this, each redelivery would repeat the events before the fault."""
         if safe:
-            self._progress[message.id] = safe
-        if len(self._progress) > MAX_REMEMBERED:
-            del self._progress[next(iter(self._progress))]
+            remember(self._progress, message.id, safe, MAX_REMEMBERED)
 
     async def _take(self, message: Message, safe: dict[str, int], thread: Threads) -> bool:
         """Store what the message announces, and return whether it may be deleted."""

@@ -5,10 +5,11 @@ A failure that is usually about credentials or settings ends an event only if th
 """
 
 import contextlib
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sharedpq.base.bounded import remember
 from sharedpq.base.units import MB
 from sharedpq.contracts.destination import Cause, RetrySettings, SendFailed
 from sharedpq.format.block import Block, Limits, count_of, split
@@ -18,7 +19,6 @@ from sharedpq.relay.delivery.client import Purpose
 from sharedpq.relay.delivery.judge import Judge
 from sharedpq.relay.delivery.sender import Sender
 
-T = TypeVar("T")
 MAX_REMEMBERED = 20_000
 OTHER_TRIES = 8
 LAST_TRIES = {Cause.UNREACHED: 0, Cause.BUSY: 16, Cause.UNCLEAR: 100}
@@ -74,7 +74,7 @@ class Attempts:
         elif max(count.own, count.shared) >= limit:
             await self.end(batch, [head], failure)
         else:
-            _remember(self._counts, key, count)
+            remember(self._counts, key, count, MAX_REMEMBERED)
 
     async def _count_spared(self, batch: Batch, waiting: list[Block], failure: SendFailed, limit: int) -> None:
         """End an event that alone gets such a reply, as from a firewall that forbids what it says."""
@@ -87,7 +87,7 @@ class Attempts:
             return
         # Unless these are the batch's last events, trying later ones would pass some that have not failed.
         is_due = failures >= limit and count_of(waiting) == batch.unfinished_events
-        _remember(self._spared, key, _Spared(0 if is_due else failures, singled_out, successes))
+        remember(self._spared, key, _Spared(0 if is_due else failures, singled_out, successes), MAX_REMEMBERED)
         if is_due and await self._takes_another(batch, split(waiting, 1)[1]):
             # The credentials may have been mended just now, so the event gets one more try.
             verdict = await self._sender.send_alone(head, Purpose.LAST_TRY)
@@ -128,9 +128,3 @@ class Attempts:
         elif blocks:
             reason = f"gave up after {self._settings.max_attempts} attempts: {failure}"
             await self._sender.dead_letter(batch, [replace(block, reason=reason) for block in blocks])
-
-
-def _remember(counts: dict[tuple[str, int], T], key: tuple[str, int], count: T) -> None:
-    counts[key] = count
-    if len(counts) > MAX_REMEMBERED:
-        del counts[next(iter(counts))]

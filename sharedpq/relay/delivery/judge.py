@@ -6,6 +6,7 @@ be selective, and for a while failures are blamed on the request: it is halved a
 is left. Nothing here makes a dead letter.
 """
 
+from sharedpq.base.bounded import remember
 from sharedpq.base.tasks import monotonic
 from sharedpq.base.units import KB
 from sharedpq.contracts.destination import Cause, SendFailed, TargetFailed
@@ -129,6 +130,4 @@ class Judge:
         if blamed:
             self._ceiling_until = float("-inf")  # The larger requests failed for this event, not for their size.
         self._failed_alone.pop(request[0].origin, None)
-        self._failed_alone[request[0].origin] = self.successes
-        if len(self._failed_alone) > MAX_REMEMBERED:
-            del self._failed_alone[next(iter(self._failed_alone))]
+        remember(self._failed_alone, request[0].origin, self.successes, MAX_REMEMBERED)

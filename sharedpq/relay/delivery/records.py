@@ -7,6 +7,7 @@ import itertools
 from collections import deque
 from typing import NamedTuple
 
+from sharedpq.base.bounded import remember
 from sharedpq.base.units import MB
 from sharedpq.contracts.destination import SendFailed, SendRefused
 from sharedpq.contracts.expansion import Expander
@@ -83,16 +84,11 @@ class RecordSender:
                 progress.refused + len(verdict.refused),
                 progress.first_reason or next((block.reason for block in verdict.refused), ""),
             )
-            self._remember(event, progress)
+            remember(self._progress, event.origin, progress, MAX_REMEMBERED)
             if failed := verdict.failure or verdict.suspect:
                 return failed, failed is verdict.suspect
         self._progress.pop(event.origin, None)
         return _refusal(progress), False
-
-    def _remember(self, event: Block, progress: _Progress) -> None:
-        self._progress[event.origin] = progress
-        if len(self._progress) > MAX_REMEMBERED:
-            del self._progress[next(iter(self._progress))]
 
     def records_sent(self, event: Block) -> int:
         return self._progress.get(event.origin, _Progress()).sent
