@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from sharedpq.base.settings import Settings
 from sharedpq.relay.config.model import Config
 from sharedpq.relay.config.registry import DESTINATIONS, SOURCES
-from sharedpq.relay.config.yaml import read_yaml
+from sharedpq.relay.config.yaml import parse_yaml, read_text
 
 ROOT = Path(__file__).parent.parent
 REGISTRIES = {"sources": SOURCES, "destinations": DESTINATIONS}
@@ -107,7 +107,7 @@ def test_an_example_configuration_loads(block, tmp_path, monkeypatch):
         monkeypatch.setenv(name, "example")
     (file := tmp_path / "config.yaml").write_text(re.sub(r"(?<=\$\{file:)[^}]+", str(secret), block))
     monkeypatch.syspath_prepend(ROOT / "examples/sqlite-plugin")
-    Config.parse(read_yaml(file), typed=True)
+    Config.parse(parse_yaml(read_text(file), file), typed=True)
 
 
 def test_each_test_that_the_manual_names_exists():

@@ -56,8 +56,8 @@ def name_at(time: float) -> str:
     return f"{max(0, int(time * 1000)):013d}"
 
 
-async def list_entries(store: Store, since: float = 0) -> list[str]:
-    return [name for name in await store.names(HISTORY, after=name_at(since)) if NAME.fullmatch(name)]
+async def list_entries(store: Store) -> list[str]:
+    return [name for name in await store.names(HISTORY) if NAME.fullmatch(name)]
 
 
 async def read_entry(store: Store, name: str) -> Entry | None:

@@ -5,7 +5,7 @@ import pytest
 from sharedpq.base.errors import ConfigError
 from sharedpq.base.units import parse_duration, parse_size
 from sharedpq.relay.config.model import Config
-from sharedpq.relay.config.yaml import read_yaml
+from sharedpq.relay.config.yaml import parse_yaml, read_text
 
 OUT = "destinations:\n  out:\n    type: http\n    url: http://localhost:9000/\n"
 
@@ -14,7 +14,7 @@ OUT = "destinations:\n  out:\n    type: http\n    url: http://localhost:9000/\n"
 def load(tmp_path):
     def load(text, encoding="utf-8"):
         (path := tmp_path / "sharedpq.yaml").write_bytes(textwrap.dedent(text).encode(encoding))
-        return Config.parse(read_yaml(path), typed=True)
+        return Config.parse(parse_yaml(read_text(path), path), typed=True)
 
     return load
 

@@ -24,10 +24,6 @@ _IN_CONDITION = re.compile(r"(when|unless)\.(\d+\.)?+[^$].*(?<!\.contains)(?<!\.
 _NUMBER_OR_FLAG = re.compile(r"true|false|-?(0|[1-9]\d{0,30})(\.\d+)?(e[-+]?\d\d?)?", re.IGNORECASE | re.ASCII)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    return parse_yaml(read_text(path), path)
-
-
 def read_text(path: Path) -> str:
     try:
         data = _read(path)
