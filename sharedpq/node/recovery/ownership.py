@@ -117,7 +117,7 @@ class LaneOwnership:
         for queue in self._queues.values():
             self._apply_own_role(queue, highest.get(queue.own.id), is_first=is_first)
             for lane in queue.lanes.values():
-                if lane is queue.own or (lane.role.maintains and not lane.scope.borrowed):
+                if lane is queue.own or lane.is_owned:
                     self.loans.apply_to(lane)
         self._context.write_gate.changed.notify()  # A relay that is starting waits for the first reading.
         return begun

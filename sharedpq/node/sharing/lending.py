@@ -23,7 +23,7 @@ LOANS_AT_ONCE = 3  # For one borrower. A loan ends early where its lane's run en
 
 
 def owned_lanes(queue: Queue) -> list[Lane]:
-    return [lane for lane in queue.lanes.values() if lane.role.maintains and not lane.scope.borrowed]
+    return [lane for lane in queue.lanes.values() if lane.is_owned]
 
 
 def as_owner(node: str, queue: Queue, speed: float) -> Worker:

@@ -79,6 +79,11 @@ class Lane:
         return self.role.drains
 
     @property
+    def is_owned(self) -> bool:
+        """Whether this node is the lane's owner, and so answers for its loans."""
+        return self.role.maintains and not self.scope.borrowed
+
+    @property
     def is_strict(self) -> bool:
         return self._settings.strict_ordering
 

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from sharedpq.base.bounded import remember
 from sharedpq.base.units import MB
-from sharedpq.contracts.destination import Cause, RetrySettings, SendFailed
+from sharedpq.contracts.destination import Cause, SendFailed
 from sharedpq.format.block import Block, Limits, count_of, split
 from sharedpq.queue.batch import Batch
 from sharedpq.queue.queue import Queue
 from sharedpq.relay.delivery.client import Purpose
+from sharedpq.relay.delivery.health import Health
 from sharedpq.relay.delivery.judge import Judge
 from sharedpq.relay.delivery.sender import Sender
 
@@ -43,17 +44,14 @@ class _Spared(NamedTuple):
 
 
 class Attempts:
-    def __init__(self, settings: RetrySettings, queue: Queue, judge: Judge, sender: Sender) -> None:
-        self._settings, self._queue, self._judge, self._sender = settings, queue, judge, sender
+    def __init__(self, queue: Queue, health: Health, judge: Judge, sender: Sender) -> None:
+        self._queue, self._health, self._judge, self._sender = queue, health, judge, sender
         self._counts: dict[tuple[str, int], _Count] = {}  # By the run and the offset of the first event.
         self._spared: dict[tuple[str, int], _Spared] = {}
 
-    def reconfigure(self, settings: RetrySettings) -> None:
-        self._settings = settings
-
     async def count(self, batch: Batch, waiting: list[Block], failure: SendFailed, *, was_alone: bool) -> None:
         """Count a failed request that began with the first of the events in `waiting`."""
-        if not (limit := self._settings.max_attempts):
+        if not (limit := self._health.settings.retry.max_attempts):
             return
         head = waiting[0].slice(0, 1)
         if failure.spares_attempt:
@@ -123,8 +121,8 @@ class Attempts:
         return blocks
 
     async def end(self, batch: Batch, blocks: list[Block], failure: SendFailed) -> None:
-        if blocks and self._settings.exhausted == "drop":
+        if blocks and self._health.settings.retry.exhausted == "drop":
             batch.dropped(blocks, "max_attempts")
         elif blocks:
-            reason = f"gave up after {self._settings.max_attempts} attempts: {failure}"
+            reason = f"gave up after {self._health.settings.retry.max_attempts} attempts: {failure}"
             await self._sender.dead_letter(batch, [replace(block, reason=reason) for block in blocks])

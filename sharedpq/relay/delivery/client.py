@@ -52,7 +52,7 @@ class Client:
         reply: Reply = SendFailed(
             health.last_error or "every receiver is failing", Cause.UNREACHED, spares_attempt=True
         )
-        ignore_backoff = purpose is Purpose.LAST_TRY
+        ignore_backoff, has_taken = purpose is Purpose.LAST_TRY, False
         while isinstance(reply, SendFailed) and (endpoint := endpoints.choose(tried, ignore_backoff=ignore_backoff)):
             tried.append(endpoint)
             started, reply = await self._exchange(endpoint, blocks)
@@ -60,10 +60,11 @@ class Client:
                 # The reply says nothing of the new receivers, and the request may not even suit their type.
                 return (outdated() if isinstance(reply, SendFailed) else reply), False
             self._counts.note(_class_of(blocks, reply), monotonic() - started)
+            has_taken = took_some(blocks, reply)
             if postpones and blocked_target(reply):
-                self._note(endpoint, started, None, took_some=took_some(blocks, reply))
+                self._note(endpoint, started, None, took_some=has_taken)
                 health.ceiling.note_success()
-                if took_some(blocks, reply):
+                if has_taken:
                     self._judge.note_success(blocks)
                 else:
                     self._judge.note_postponed()
@@ -74,13 +75,13 @@ class Client:
                 and self._blames(blocks, reply, failure, purpose)
             ):
                 excused.append((endpoint, started, failure))
-                self._note(endpoint, started, None, took_some=took_some(blocks, reply))
+                self._note(endpoint, started, None, took_some=has_taken)
             elif failure and self._is_overload(failure, endpoint, started):
                 overloads.append(failure)
-                if took_some(blocks, reply):
+                if has_taken:
                     health.note_success()
             else:
-                self._note(endpoint, started, failure, took_some=took_some(blocks, reply))
+                self._note(endpoint, started, failure, took_some=has_taken)
         if failure_in(reply) is None:
             for endpoint, started, failure in excused:
                 self._note(endpoint, started, failure, took_some=False)
@@ -90,7 +91,7 @@ class Client:
         if overloads and failure_in(reply) is overloads[-1]:
             health.ceiling.note_overload(began)
             return _as_overload(reply, overloads[-1]), False
-        if took_some(blocks, reply) and not health.endpoints.all_failing:
+        if has_taken and not health.endpoints.all_failing:
             health.ceiling.note_success()
         self._teach_judge(blocks, reply, began, blamed=blamed)
         return reply, blamed

@@ -44,7 +44,7 @@ class Destination:
         self._memory = SendingMemory(context.memory.sending, plan.destinations, plan.batch)
         self._tasks, self._draining = Tasks(context.tasks), Tasks(context.tasks)
         parts = Parts(self.queue, self.health, judge, self.slots, self._memory, self._sender)
-        self._drainer = Drainer(parts, settings, context, self._tasks)
+        self._drainer = Drainer(parts, context, self._tasks)
         self.is_removed = False  # Its queue may live on, and open again for a destination that takes its place.
         self._gate = context.write_gate
         self._new_probe_at = 0.0
@@ -105,7 +105,7 @@ class Destination:
             self._judge.set_full(plan.batch)
         self.health.reconfigure(plan.name, plan.settings, plan.endpoints or self.health.endpoints)
         self.queue.reconfigure(plan.queue_settings)
-        self._drainer.reconfigure(plan.settings)
+        self._drainer.note_new_settings()
         self._take_policy()
         if not (plan.settings.only_stores or self.queue.consuming):
             self.queue.start_consuming()

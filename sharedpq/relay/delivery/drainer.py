@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from sharedpq.base.tasks import Tasks, earliest, monotonic
 from sharedpq.base.units import KB
-from sharedpq.contracts.destination import Cause, DestinationSettings, Policy
+from sharedpq.contracts.destination import Cause, Policy
 from sharedpq.format.block import Limits, count_of, size_of
 from sharedpq.format.spans import Spans
 from sharedpq.queue.batch import Batch
@@ -47,24 +47,24 @@ class Parts:
 
 
 class Drainer:
-    def __init__(self, parts: Parts, settings: DestinationSettings, context: Context, tasks: Tasks) -> None:
+    def __init__(self, parts: Parts, context: Context, tasks: Tasks) -> None:
         self._queue, self._health, self._judge = parts.queue, parts.health, parts.judge
         self._slots, self._memory, self._sender = parts.slots, parts.memory, parts.sender
         self._rng, self._tasks = context.rng, tasks
-        self._attempts = Attempts(settings.retry, parts.queue, parts.judge, parts.sender)
+        self._attempts = Attempts(parts.queue, parts.health, parts.judge, parts.sender)
         self._suspects = SuspectRetries(parts.queue, parts.health)
         self.postponements = Postponements(context, parts.queue, parts.health, self._attempts)
         self._probed: dict[str, Spans] = {}
         self._probe_depth = 0.0  # Of the next probe. It stays the same while that event's segment is read.
         self._probes_next = False
         self._hold_state = HoldState.OFF
-        self.reconfigure(settings)
+        self.note_new_settings()
 
-    def reconfigure(self, settings: DestinationSettings) -> None:
-        self._settings, self._is_strict = settings, settings.queue.strict_ordering
+    def note_new_settings(self) -> None:
+        settings = self._health.settings
+        self._is_strict = settings.queue.strict_ordering
         # Under any other policy the queue must run empty before events may pass it by again, so it never lingers.
         self._linger = LINGER if settings.policy is Policy.ALWAYS_QUEUE else 0
-        self._attempts.reconfigure(settings.retry)
         self._suspects.retry_now()
         self.postponements.retry_now()
 
@@ -82,19 +82,19 @@ class Drainer:
                 await self._queue.wait_for_events(wake_at)
 
     def _is_small(self, batch: Batch, size: int) -> bool:
-        is_full = count_of(batch.blocks) >= self._settings.batch.max_events
+        is_full = count_of(batch.blocks) >= self._health.settings.batch.max_events
         return not is_full and size_of(batch.blocks) < min(SMALL_BATCH, size // 2)
 
     def _take(self, size: int) -> Batch | None:
         """Take a probe while only other events can show whether the receiver takes any, and otherwise a batch."""
-        state = self._health.hold.state
-        is_searching = self._judge.is_at_one_event and not (self._is_strict or self._settings.refuses_late_events)
+        state, settings = self._health.hold.state, self._health.settings
+        is_searching = self._judge.is_at_one_event and not (self._is_strict or settings.refuses_late_events)
         if state is not self._hold_state or (state is HoldState.OFF and not is_searching):
             self._probed, self._probe_depth, self._hold_state = {}, 0.0, state
         if state is not HoldState.OFF or (is_searching and self._probes_next):
             batch = self._take_probe(spread=state is not HoldState.ON)
         else:
-            batch = self._queue.take_now(Limits(self._settings.batch.max_events, size))
+            batch = self._queue.take_now(Limits(settings.batch.max_events, size))
         if batch:
             self._probes_next = not self._probes_next  # The oldest event is still tried every other time.
         return batch
