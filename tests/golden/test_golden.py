@@ -1,6 +1,7 @@
 """Stores that earlier versions wrote. If a test here fails, mend the code: users have stores like these."""
 
 import asyncio
+import glob
 import json
 import os
 import shutil
@@ -44,7 +45,8 @@ def test_a_node_gets_exactly_the_recorded_events_and_ids(golden):
             for name, events in arrived.items():
                 with node.queue(name).get(timeout=0.05) as batch:
                     events += [[event.id, text(event.data)] for event in batch]
-            return not list(root.glob("lanes/*/*.seg"))
+            # A lane's folder may go during the search, and `Path.glob` would raise.
+            return not glob.glob("lanes/*/*.seg", root_dir=root)
 
         wait_until(is_drained, "empty lanes")
     for name, queue in expected["queues"].items():
