@@ -8,10 +8,12 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import pydantic
 import pytest
+import typer
 import yaml
 from pydantic.fields import FieldInfo
 
 from sharedpq.base.settings import Settings
+from sharedpq.cli import app
 from sharedpq.relay.config.model import Config
 from sharedpq.relay.config.registry import DESTINATIONS, SOURCES
 from sharedpq.relay.config.yaml import parse_yaml, read_text
@@ -108,6 +110,23 @@ def test_an_example_configuration_loads(block, tmp_path, monkeypatch):
     (file := tmp_path / "config.yaml").write_text(re.sub(r"(?<=\$\{file:)[^}]+", str(secret), block))
     monkeypatch.syspath_prepend(ROOT / "examples/sqlite-plugin")
     Config.parse(parse_yaml(read_text(file), file), typed=True)
+
+
+def commands_below(group: Any, prefix: str = "") -> Iterator[tuple[str, set[str]]]:
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands_below(command, f"{name} ")
+        else:
+            yield prefix + name, {flag for x in command.params for flag in x.opts if flag.startswith("--")}
+
+
+@pytest.mark.parametrize(("name", "flags"), list(commands_below(typer.main.get_command(app))))
+def test_the_reference_has_every_flag_of_a_command_and_no_other(name, flags):
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    usages = re.findall(rf"`{name}(?: [^`]*)?`", " ".join(cells))
+    common = {"--store", "--config"}
+    assert usages
+    assert set(re.findall(r"--[a-z-]+", " ".join(usages))) - common == flags - common
 
 
 def test_each_test_that_the_manual_names_exists():
