@@ -16,7 +16,40 @@ from sharedpq.payload.attributes import read_attributes
 from sharedpq.protocols.otlp.messages import count_items, walk
 from sharedpq.protocols.otlp.stored import Kind
 from sharedpq.routing.fields import OTLP_RECORD, Fields
-from sharedpq.routing.times import from_seconds
+from sharedpq.routing.times import NANOS, from_seconds
+
+
+class _Event(msgspec.Struct, omit_defaults=True, gc=False):
+    """A log record as a JSON event. A key whose value is None is left out."""
+
+    timestamp: str | None = None
+    observed_timestamp: str | None = None
+    severity_text: str | None = None
+    severity_number: int | None = None
+    event_name: str | None = None
+    trace_id: str | None = None
+    span_id: str | None = None
+    flags: int | None = None
+    attributes: dict[str, Any] | None = None
+    dropped_attributes_count: int | None = None
+    message: str | None = None
+    body: Any = None
+    resource: msgspec.Raw | None = None
+    resource_schema_url: msgspec.Raw | None = None
+    scope: msgspec.Raw | None = None
+
+
+class _TimeWriter:
+    """Writes times with nine digits after the second. It remembers the last second, which most records share."""
+
+    def __init__(self) -> None:
+        self._start, self._second = -NANOS, ""
+
+    def write(self, nanos: int) -> str:
+        if not 0 <= (fraction := nanos - self._start) < NANOS:
+            seconds, fraction = divmod(nanos, NANOS)
+            self._start, self._second = nanos - fraction, time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+        return f"{self._second}.{str(fraction).zfill(9)}Z"
 
 
 def expand(export: Block, kind: Kind, limits: Limits, start: int = 0) -> Iterator[Block]:
@@ -86,48 +119,58 @@ def _events_from(parts: Iterable[Any], start: int) -> Iterator[bytes]:
 
 
 def _events(request: Any) -> Iterator[bytes]:
+    """The inner loop meets every record, so it reads each field once and makes as few calls as it can."""
+    encode, own_times, observed_times = msgspec.json.Encoder().encode, _TimeWriter(), _TimeWriter()
     for logs in request.resource_logs:
-        resource = _encoded(resource=_pairs(logs.resource.attributes), resource_schema_url=logs.schema_url)
+        resource, schema_url = _encoded(_pairs(logs.resource.attributes)), _encoded(logs.schema_url)
         for each in logs.scope_logs:
-            scope = _present(
-                name=each.scope.name,
-                version=each.scope.version,
-                attributes=_pairs(each.scope.attributes),
-                schema_url=each.schema_url,
-            )
-            shared = {**resource, **_encoded(scope=scope)}
+            scope = _encoded(_scope(each))
             for record in each.log_records:
-                yield msgspec.json.encode(_fields(record) | shared)
+                observed = observed_times.write(nanos) if (nanos := record.observed_time_unix_nano) else None
+                body = record.body.string_value or _value(record.body)
+                is_text = type(body) is str  # Search indexes need one type for a key.
+                event = _Event(
+                    own_times.write(nanos) if (nanos := record.time_unix_nano) else observed,
+                    observed,
+                    record.severity_text or None,
+                    record.severity_number or None,
+                    getattr(record, "event_name", "") or None,
+                    record.trace_id.hex() or None,
+                    record.span_id.hex() or None,
+                    record.flags or None,
+                    _pairs(record.attributes) or None,
+                    record.dropped_attributes_count or None,
+                    body if is_text else None,
+                    None if is_text else body,
+                    resource,
+                    schema_url,
+                    scope,
+                )
+                yield encode(event)
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    fields = _present(
-        timestamp=_time(record.time_unix_nano or record.observed_time_unix_nano),
-        observed_timestamp=_time(record.observed_time_unix_nano),
-        severity_text=record.severity_text,
-        severity_number=record.severity_number,
-        event_name=getattr(record, "event_name", ""),
-        trace_id=record.trace_id.hex(),
-        span_id=record.span_id.hex(),
-        flags=record.flags,
-        attributes=_pairs(record.attributes),
-        dropped_attributes_count=record.dropped_attributes_count,
-    )
-    if (body := _value(record.body)) is not None:
-        fields["message" if isinstance(body, str) else "body"] = body  # Search indexes need one type for a key.
-    return fields
-
-
-def _present(**fields: Any) -> dict[str, Any]:
+def _scope(logs: Any) -> dict[str, Any]:
+    scope = logs.scope
+    fields = {
+        "name": scope.name,
+        "version": scope.version,
+        "attributes": _pairs(scope.attributes),
+        "schema_url": logs.schema_url,
+    }
     return {key: value for key, value in fields.items() if value}
 
 
-def _encoded(**fields: Any) -> dict[str, msgspec.Raw]:
-    return {key: msgspec.Raw(msgspec.json.encode(value)) for key, value in fields.items() if value}
+def _encoded(shared: object) -> msgspec.Raw | None:
+    return msgspec.Raw(msgspec.json.encode(shared)) if shared else None
 
 
 def _pairs(pairs: Iterable[Any]) -> dict[str, Any]:
-    return {pair.key: _value(pair.value) for pair in pairs}
+    """Most values are text or whole numbers, and reading those is quicker than asking which kind a value is."""
+    found = {}
+    for pair in pairs:
+        holder = pair.value
+        found[pair.key] = holder.string_value or holder.int_value or _value(holder)
+    return found
 
 
 def _value(holder: Any) -> Any:
@@ -139,8 +182,3 @@ def _value(holder: Any) -> Any:
     if which == "kvlist_value":
         return _pairs(value.values)
     return json.dumps(value) if which == "double_value" and not math.isfinite(value) else value
-
-
-def _time(nanos: int) -> str:
-    seconds, fraction = divmod(nanos, 10**9)
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{fraction:09d}Z" if nanos else ""
