@@ -1,5 +1,6 @@
 """Any bytes as an OTLP request, as a reply, and as an event that becomes a log record."""
 
+import contextlib
 import itertools
 import json
 
@@ -8,8 +9,9 @@ from msgspec.structs import replace
 from sharedpq.format.block import Block, Limits, Origin
 from sharedpq.payload.lines import BadInput
 from sharedpq.protocols.otlp import messages, records
-from sharedpq.protocols.otlp.checks import Check, SiftingCheck
+from sharedpq.protocols.otlp.checks import Check, QuickCheck, SiftingCheck
 from sharedpq.protocols.otlp.stored import CONTENT_TYPES, SIGNALS, Kind
+from sharedpq.protocols.otlp.usual_json import Unusual
 
 _JSON = (
     b'{"resourceLogs":[{"resource":{"attributes":[{"key":"a","value":{"doubleValue":"NaN"}}]},"scopeLogs":[{"scope":'
@@ -39,6 +41,9 @@ def otlp(data):
         messages.read_response(kind.otlp_signal, data)
         sifted = _items(SiftingCheck(kind, 1000, 1000), [data])
         in_parts = _items(Check(kind, 1000, 1000), messages.parts_of(kind, data, 0, may_grow=True))
+        if kind.otlp_encoding == "json":
+            with contextlib.suppress(Unusual):
+                assert _items(QuickCheck(kind, 1000, 1000), [data]) == _items(Check(kind, 1000, 1000), [data])
         try:
             (check := Check(kind, 1000, 1000)).add(data)
         except BadInput as error:

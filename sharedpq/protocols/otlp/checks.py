@@ -2,12 +2,16 @@
 
 from typing import Any, NamedTuple
 
+import msgspec
+
 from sharedpq.base.units import KB, MB, format_size
 from sharedpq.format.block import Block
 from sharedpq.payload.invalid import Sifted, Sorter
 from sharedpq.payload.lines import BadInput, TooLarge
 from sharedpq.protocols.otlp.messages import SCHEMAS, count_items, parse, parts_of
+from sharedpq.protocols.otlp.parts import MAX_VALUES
 from sharedpq.protocols.otlp.stored import Kind
+from sharedpq.protocols.otlp.usual_json import Unusual, read_usual, size_bound
 
 PART_SIZE = 256 * KB
 MAX_REPEATED = 1024 * MB  # A request's resources and scopes, counted once for each of their log records.
@@ -23,6 +27,8 @@ class Export(NamedTuple):
 
 class Check:
     """The totals of one request's parts so far."""
+
+    max_whole = PART_SIZE  # A larger request is cut into parts.
 
     def __init__(self, kind: Kind, max_event: int, max_items: int) -> None:
         self.items = 0
@@ -46,6 +52,35 @@ class Check:
         if self.items > self._max_items:
             return f"the request has more than {self._max_items:,} {SCHEMAS[self._kind.otlp_signal].item}s"
         return None
+
+    def as_it_came(self, body: bytes) -> Export:
+        return Export(Sifted([] if self.is_empty else [Block.of([body])]), self.items)
+
+
+class QuickCheck(Check):
+    """Passes usual JSON that a `Check` would pass, with the same count. It overrates sizes, so it cannot refuse."""
+
+    # Cutting JSON costs several times as much as this check. Up to this size it cannot have too many values.
+    max_whole = 2 * MAX_VALUES
+
+    def add(self, part: bytes) -> None:
+        """Count a part, or raise Unusual."""
+        if len(part) > self.max_whole:
+            raise Unusual
+        signal = self._kind.otlp_signal
+        request = read_usual(signal, part)
+        if signal == "logs":
+            self._add_records(request, may_be_too_large=len(part) > self._max_event)
+        self.items += count_items(signal, request)
+        self.is_empty &= not any(msgspec.structs.astuple(request))
+
+    def _add_records(self, request: Any, *, may_be_too_large: bool) -> None:
+        for logs in request.resource_logs:
+            resource = size_bound((logs.resource, logs.schema_url))
+            for each in logs.scope_logs:
+                self._repeated += (resource + size_bound((each.scope, each.schema_url))) * len(each.log_records)
+                if may_be_too_large and max(map(size_bound, each.log_records), default=0) > self._max_event:
+                    raise Unusual
 
 
 class SiftingCheck(Check):

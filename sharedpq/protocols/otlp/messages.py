@@ -46,7 +46,7 @@ SCHEMAS = {
 }  # fmt: skip
 PART_SIZE = 64 * KB
 _Status = logs.ExportLogsPartialSuccess  # It has the wire format of google.rpc.Status, which is in another package.
-_IDS = frozenset(("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id"))
+IDS = frozenset(("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id"))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FIELDS = msgspec.json.Decoder(dict[str, list[msgspec.Raw]])
 # The library raises SystemError for a key that is not Unicode.
@@ -195,7 +195,7 @@ def _to_protobuf_json(fields: dict[str, Any]) -> dict[str, Any]:
     for key, value in fields.items():
         if not isinstance(value, str):
             continue
-        if key in _IDS:
+        if key in IDS:
             try:
                 fields[key] = base64.b64encode(bytes.fromhex(value)).decode()
             except ValueError:

@@ -1,5 +1,6 @@
 """The `otlp` source. Each export request is checked, and stored as one event, by whichever transport it came."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,14 +11,14 @@ from sharedpq.base.settings import BadKey, normal_choice
 from sharedpq.base.units import MB, format_size
 from sharedpq.contracts.expansion import FIELDWISE_INLINE_SIZE
 from sharedpq.contracts.source import Intake, Source
-from sharedpq.format.block import Block
 from sharedpq.payload.invalid import Sifted, dead_letter
 from sharedpq.payload.lines import MARKS, BadInput, TooLarge, Unsupported, to_utf8
-from sharedpq.protocols.otlp.checks import PART_SIZE, Check, Export, SiftingCheck
+from sharedpq.protocols.otlp.checks import PART_SIZE, Check, Export, QuickCheck, SiftingCheck
 from sharedpq.protocols.otlp.messages import parts_of, write_response, write_status
 from sharedpq.protocols.otlp.parts import parsing_cost
 from sharedpq.protocols.otlp.stored import CONTENT_TYPES, SIGNALS, Kind
 from sharedpq.protocols.otlp.transports import Transport
+from sharedpq.protocols.otlp.usual_json import Unusual
 from sharedpq.queue.settings import MAX_EVENT
 from sharedpq.transport.http_body import Arrivals
 from sharedpq.transport.http_handler import HttpHandler
@@ -111,6 +112,11 @@ class OtlpSource(HttpHandler):
         if len(body) > MAX_EVENT:
             raise TooLarge(f"the request is larger than {format_size(MAX_EVENT)}")
         limits = self.settings.max_event, max(MAX_ITEMS, MAX_ITEMS * self.settings.max_body // (32 * MB))
+        if kind.otlp_encoding == "json":
+            with contextlib.suppress(Unusual, BadInput):
+                await self._walk(kind, body, quick := QuickCheck(kind, *limits))
+                if not quick.excess:
+                    return quick.as_it_came(body)
         check = Check(kind, *limits)
         try:
             await self._walk(kind, body, check)
@@ -125,7 +131,7 @@ class OtlpSource(HttpHandler):
                 await self.bodies.charge(request, check.size)
                 return Export(check.finish(), check.items)
         if not check.excess:
-            return Export(Sifted([] if check.is_empty else [Block.of([body])]), check.items)
+            return check.as_it_came(body)
         if not self.keeps_invalid:
             raise TooLarge(check.excess)
         return Export(Sifted([], [dead_letter(body, check.excess)]), 0)
@@ -134,7 +140,7 @@ class OtlpSource(HttpHandler):
         """Give up the thread and the memory after each part, so that small requests pass a large one."""
         if len(body) <= FIELDWISE_INLINE_SIZE and not isinstance(check, SiftingCheck):
             check.add(body)
-        elif len(body) <= PART_SIZE:
+        elif len(body) <= check.max_whole:
             await self.bodies.in_thread(parsing_cost(body), check.add, body)
         else:
             parts = parts_of(kind, body, PART_SIZE)
