@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mappin
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from types import TracebackType
-from typing import Any, NamedTuple, Self, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 import msgspec
 
@@ -41,7 +41,7 @@ _GRACE = 3.0  # A read or a write that has begun gets this long, however short t
 _CHECK_INTERVAL = 1.0
 
 
-class Stats(NamedTuple):
+class Stats(msgspec.Struct, frozen=True):
     events: int
     bytes: int
     oldest_seconds: float | None  # None if there is no event.

@@ -90,7 +90,7 @@ async def test_only_events_that_failed_alone_so_often_are_dead_letters(place, or
     assert [round(later - earlier) for earlier, later in itertools.pairwise(alone)] == [1, 2]
     assert len(failed) < 26
     assert await letters(queue) == dict.fromkeys([0, 517], "it failed 3 attempts alone; the last: ValueError: no good")
-    assert await queue.stats() == (0, 0, None)
+    assert await queue.stats() == sharedpq.Stats(0, 0, None)
 
 
 @on_virtual_time
@@ -388,7 +388,7 @@ async def test_whatever_a_program_does_each_event_is_acked_or_a_dead_letter(plac
 
     await asyncio.gather(*(work() for _ in range(3)))
     assert {*acked, *await letters(queue)} == set(range(60))
-    assert await queue.stats() == (0, 0, None) and not queue._core.has_open_batches
+    assert await queue.stats() == sharedpq.Stats(0, 0, None) and not queue._core.has_open_batches
 
 
 @on_virtual_time

@@ -94,7 +94,8 @@ def test_send_raises_if_the_events_are_not_stored(flaky):
 
 def test_a_producers_stats_follow_another_nodes_draining(path, queue):
     queue.put_many([b"one", b"two"])
-    assert queue.stats()[:2] == (2, 8) and 0 <= queue.stats().oldest_seconds < 60
+    stats = queue.stats()
+    assert (stats.events, stats.bytes) == (2, 8) and 0 <= stats.oldest_seconds < 60
     with sharedpq.open(path, node="consumer", min_free_space=0) as node, node.queue("events").get(1, timeout=20):
         assert node.queue("events").stats().events == 2
     assert queue.stats().events == 1
