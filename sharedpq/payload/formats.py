@@ -22,10 +22,6 @@ _MAYBE_OBJECT = re.compile(rb"^[ \t\r]*\{", re.MULTILINE)
 _KEYS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-def render(blocks: Sequence[Block], format: str, id_field: str | None = None) -> bytes:
-    return b"".join(render_body(blocks, format, id_field))
-
-
 def render_body(blocks: Sequence[Block], format: str, id_field: str | None = None) -> Body:
     """Blocks that pass as they are stay whole, and so need no copy."""
     if format == "lines":

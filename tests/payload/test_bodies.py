@@ -13,13 +13,17 @@ from msgspec.structs import replace
 from sharedpq.format.block import Block, Origin
 from sharedpq.payload import json_text
 from sharedpq.payload.body import parse_json, parse_lines
-from sharedpq.payload.formats import render
+from sharedpq.payload.formats import render_body
 from sharedpq.payload.json_objects import object_lines
 from sharedpq.payload.lines import BadInput, LineSplitter, TooLarge, Utf8
 from tests.support.properties import quick
 
 CLEAN = '{"a":1.50,"b":"é"}\n{"z":[1,2],"a":{}}\n'
 EVENTS = CLEAN.encode().splitlines()
+
+
+def render(*args):
+    return b"".join(render_body(*args))
 
 
 def events_in(blocks):

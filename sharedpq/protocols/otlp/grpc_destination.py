@@ -5,6 +5,7 @@ import re
 import grpc
 from yarl import URL
 
+from sharedpq.base.bounded import remember
 from sharedpq.base.errors import ConfigError
 from sharedpq.base.threads import Runner
 from sharedpq.base.tls_errors import DOUBT_WITH_TLS, DOUBT_WITHOUT_TLS, SPEAKS_PLAIN_TEXT
@@ -102,9 +103,7 @@ class GrpcReceiver(OtlpReceiver):
                 todo += reversed([((*place, number), each) for number, each in enumerate(smaller)])
         except SendFailed:
             if event_id and taken:
-                self._last_taken[event_id] = taken
-            if len(self._last_taken) > MAX_UNFINISHED:
-                del self._last_taken[next(iter(self._last_taken))]
+                remember(self._last_taken, event_id, taken, MAX_UNFINISHED)
             raise
 
     async def _export_or_cut(self, kind: Kind, body: bytes) -> list[bytes]:
