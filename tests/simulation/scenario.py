@@ -62,9 +62,9 @@ class Scenario:
         allowed = [kind for kind in STORE_FAULTS if depth == 3 or (depth == 2 and kind not in LISTING_FAULTS)]
         self.store_faults, self.fault_rate = [x for x in allowed if rng.random() < 0.6], rng.choice([0.01, 0.05, 0.2])
         self.queue = {
-            "segment_size": rng.choice([200, 2000, "1MB"]),
+            "segment_size": rng.choice([200, 2000, "auto"]),
             "commit_interval": rng.choice([0, 0.3, 1]),
-            "flush_interval": rng.choice([0, 0, 0.25]),
+            "flush_interval": rng.choice([0, "auto", 0.25]),
             "compression": rng.choice(["none", "none", "gzip", "zstd"]),
             "buffer_size": rng.choice([1000, "16MB"]),
             "max_size": rng.choice([3000, "5GB", "5GB"]),
