@@ -56,10 +56,17 @@ class FrameSplitter:
         self._end = NUL
         return at
 
+    def _take_many(self, at: int, events: list[bytes]) -> int:
+        """Add any whole frames from here that can be cut at once, as `_begin` would cut them. Return their end."""
+        return at
+
     def _cut(self, found: dict[str, list[bytes]], final: bool) -> None:
-        buffer, at = self._buffer, 0
+        buffer, at, has_tried_many = self._buffer, 0, False
         try:
             while at < len(buffer):
+                if self._end is None and not has_tried_many:  # Only once, since a try may search the whole buffer.
+                    at, has_tried_many = self._take_many(at, found[""]), True
+                    continue
                 if self._end is None:
                     at = self._begin(at, final)
                 if (end := self._find_end(at, final)) is None:
@@ -103,4 +110,4 @@ class FrameSplitter:
 
 
 def _blocks(found: dict[str, list[bytes]]) -> Iterator[Block]:
-    return (replace(Block.of(events), reason=reason) for reason, events in found.items())
+    return (replace(Block.of(events), reason=reason) for reason, events in found.items() if events)

@@ -20,6 +20,7 @@ _COUNT = re.compile(rb"([1-9]\d{0,9}) (<\d{1,3}>)?")
 _MAY_BECOME_COUNT = re.compile(rb"[1-9]\d{0,9}( (<\d{0,3})?)?\Z")
 _OPENING = ord("<")
 _ANY_END, _PADDING = re.compile(rb"[\n\0]"), re.compile(rb"[\r\n\0]")
+_LAST_LINE_END = re.compile(rb"\n(?!<)")  # Of lines that each start with a priority.
 _NO_COUNT = "a frame does not start with its length, which framing: octet_counting requires"
 _DOUBT = "frames whose first number may or may not be a length; set framing to octet_counting or delimited"
 
@@ -48,6 +49,21 @@ class SyslogFrames(FrameSplitter):
 
     def abandon(self) -> bytes:
         return bytes(self._buffer)
+
+    def _take_many(self, at: int, events: list[bytes]) -> int:
+        """Take lines that start with `<`, unless one of them has a NUL or is too large."""
+        buffer = self._buffer
+        ends_at_line_feed = self._framing != "octet_counting" and self._usual_end is _ANY_END and self._delimiter != 0
+        if not ends_at_line_feed or buffer[at] != _OPENING:
+            return at
+        last = _LAST_LINE_END.search(buffer, at)
+        text = bytes(buffer[at : last.end() if last else buffer.rfind(b"\n", at) + 1])
+        lines = (text.replace(b"\r\n", b"\n") if b"\r" in text else text).split(b"\n")[:-1]
+        if not lines or b"\0" in text or max(map(len, lines)) > self._max_event:
+            return at
+        events += lines
+        self._delimiter, self._has_delimited = ord("\n"), True
+        return at + len(text)
 
     def _begin(self, at: int, final: bool) -> int:
         buffer = self._buffer
