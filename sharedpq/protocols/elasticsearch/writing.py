@@ -66,7 +66,15 @@ class BulkWriter:
         if actions and self._names.is_senders_own:  # The sender wrote it for this index, whose mapping may be strict.
             return documents
         time = _encode(datetime.datetime.fromtimestamp(block.time, datetime.UTC).isoformat(timespec="milliseconds"))
-        return [with_field(event, b'"@timestamp"', time) for event in documents]
+        return _with_timestamp(documents, time)
+
+
+def _with_timestamp(documents: list[bytes], time: bytes) -> list[bytes]:
+    """Like `with_field` for each, with one search if none has the key or is empty."""
+    if b'"@timestamp"' not in b"".join(documents) and b"{" not in (starts := [x[:-1].rstrip() for x in documents]):
+        end = b',"@timestamp":%s}' % time
+        return [start + end for start in starts]
+    return [with_field(document, b'"@timestamp"', time) for document in documents]
 
 
 def _start(action: bytes, index: str, options: bytes) -> bytes:
