@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sharedpq.format.block import count_of
 from sharedpq.payload.attributes import attributes
 from sharedpq.payload.lines import BadInput
-from sharedpq.protocols.splunk_hec.envelopes import ENVELOPE_KEYS, envelopes, parse_events, sift_events
+from sharedpq.protocols.splunk_hec.envelopes import ENVELOPE_KEYS, envelope_lines, parse_events, sift_events
 from sharedpq.routing.fields import Fields
 
 MAX_EVENT = 200  # Too small for nesting that the standard library cannot read.
@@ -34,7 +34,7 @@ def hec_body(data):
     assert count_of(sifted.blocks) >= count_of(blocks)
     assert all(block.count and block.is_well_framed for block in blocks)
     described = attributes("hec", None, hec={"endpoint": "event"})
-    written = [x for block in blocks for x in envelopes(Fields(replace(block, attributes=described)), {})]
+    written = [x for y in blocks for x in envelope_lines(Fields(replace(y, attributes=described)), {}).split(b"\n")]
     assert len(written) == count_of(blocks)
     for event, text in zip((event for block in blocks for event in block.events()), written, strict=True):
         came, left = _load(event), _load(text)

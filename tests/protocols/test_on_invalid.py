@@ -10,7 +10,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from sharedpq.operations.dead_letters import Selection
 from sharedpq.protocols.otlp import checks
 from sharedpq.protocols.otlp import source as otlp
-from sharedpq.protocols.splunk_hec.envelopes import envelopes
+from sharedpq.protocols.splunk_hec.envelopes import envelope_lines
 from sharedpq.routing.fields import Fields
 from sharedpq.store.contract import PermanentFailure
 from tests.protocols.test_otlp import logs, records_in
@@ -131,7 +131,7 @@ async def test_a_replayed_hec_letter_cannot_break_a_request_to_splunk(tmp_path, 
     async with node(tmp_path, endpoint, "splunk_hec") as relay:
         _, reply = await post(client, relay, HEC + "?channel=c", LONG + b'{"event":NaN}', {})
         assert "ackId" in json.loads(reply)
-        written = [x for block in await dead_blocks(relay) for x in envelopes(Fields(block), {})]
+        written = [x for block in await dead_blocks(relay) for x in envelope_lines(Fields(block), {}).split(b"\n")]
     assert sorted(json.loads(each)["event"] for each in written) == ["x" * 200, '{"event":NaN}']
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sharedpq.format.block import Block
 from sharedpq.payload.attributes import attributes
-from sharedpq.protocols.splunk_hec.envelopes import envelopes
+from sharedpq.protocols.splunk_hec.envelopes import envelope_lines
 from sharedpq.protocols.syslog.frames import SyslogFrames
 from sharedpq.protocols.tcp.source import TcpFrames
 from sharedpq.routing.fields import Fields
@@ -107,7 +107,7 @@ def test_with_a_token_nothing_passes_without_it(first):
 
 def test_a_headers_fields_reach_hec_envelopes():
     block = Block(b'{"n":1}\ntext\n', 2, attributes=attributes("in", None, fields={"env": "prod"}))
-    events = [json.loads(envelope)["event"] for envelope in envelopes(Fields(block), {})]
+    events = [json.loads(envelope)["event"] for envelope in envelope_lines(Fields(block), {}).split(b"\n")]
     assert events == [{"n": 1, "env": "prod"}, {"message": "text", "env": "prod"}]
 
 

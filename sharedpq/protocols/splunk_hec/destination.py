@@ -109,7 +109,7 @@ class HecReceiver(HttpClient):
 
     def _envelopes(self, block: Block) -> bytes:
         fields = Fields(block, self._settings.time_field)
-        return b"\n".join(hec.envelopes(fields, self._defaults, add_time=self._add_time))
+        return hec.envelope_lines(fields, self._defaults, add_time=self._add_time)
 
     async def _post(self, body: bytes | Body, url: URL | None = None, route: dict[str, str] | None = None) -> Posted:
         # Each indexer numbers a channel's requests from 0, so behind a balancer two requests on one channel could

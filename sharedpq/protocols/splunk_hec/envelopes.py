@@ -1,19 +1,21 @@
 """The envelopes of Splunk's HTTP Event Collector: checking those that arrive, and writing those that leave."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from sharedpq.format.block import Block, split
-from sharedpq.payload.body import parse_json
+from sharedpq.format.block import BLOCK_SIZE, Block, count_of, split
+from sharedpq.payload import json_text
+from sharedpq.payload.body import parse_json, parse_lines
 from sharedpq.payload.formats import added_fields, json_objects
 from sharedpq.payload.hec_envelopes import ENVELOPE_KEYS, METADATA, holds_envelopes, members_of, request_of
 from sharedpq.payload.invalid import Sorter, sift_json
-from sharedpq.payload.json_objects import is_object, is_utf8
-from sharedpq.payload.json_text import one_line
-from sharedpq.payload.lines import BadInput
+from sharedpq.payload.json_objects import MALFORMED, is_object, is_utf8
+from sharedpq.payload.lines import BadInput, TooLarge
 from sharedpq.routing.fields import Fields
 from sharedpq.routing.templates import Template
 from sharedpq.routing.times import NANOS
@@ -30,7 +32,24 @@ _REASONS = {
     BLANK_EVENT: "the envelope's event is blank",
     BAD_FIELDS: "the envelope's fields are not an object",
 }
+_WINDOW = BLOCK_SIZE * 3 // 4  # This leaves a block room for the line feeds, and for the envelope that crosses its end.
 _EMPTY = (b"null", b'""')
+_RAW_EMPTY = tuple(map(msgspec.Raw, _EMPTY))
+
+
+class _AnyObject(msgspec.Struct, gc=False):
+    pass
+
+
+class _Usual(msgspec.Struct, gc=False):
+    """An envelope of this shape has no fault, unless its event is blank."""
+
+    event: msgspec.Raw
+    fields: _AnyObject | None = None
+
+
+_USUAL, _MEMBERS = msgspec.json.Decoder(_Usual), msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ENCODER = msgspec.json.Encoder()
 
 
 class Parsed(NamedTuple):
@@ -41,23 +60,27 @@ class Parsed(NamedTuple):
 
 def parse_events(body: bytes, max_event: int) -> Parsed:
     """Each envelope is kept whole, as one event. A body that is not JSON throughout raises BadInput."""
-    blocks = parse_json(body, max_event)
-    for number, event in enumerate(event for block in blocks for event in block.events()):
-        if code := _fault(event):
-            return Parsed(split(blocks, number)[0], code)
+    blocks = _read(body, max_event)
+    before = 0
+    for block in blocks:
+        for number, event in enumerate(() if _is_plainly_sound(block) else block.events(), before):
+            if code := _fault(event):
+                return Parsed(split(blocks, number)[0], code)
+        before += block.count
     return Parsed(blocks)
 
 
 def sift_events(body: bytes, max_event: int) -> Parsed:
     """Like `parse_events`, but set the invalid ones apart and go on."""
     try:
-        blocks, invalid = parse_json(body, max_event), list[Block]()
+        blocks, invalid = _read(body, max_event), list[Block]()
     except BadInput:
         sifted = sift_json(body, max_event)
         blocks, invalid = sifted.blocks, list(sifted.invalid)
     sorter = Sorter()
     while blocks:
-        events = (block := blocks.pop(0)).events()
+        block = blocks.pop(0)
+        events = [] if _is_plainly_sound(block) else block.events()
         if reasons := {event: _REASONS[code] for event in set(events) if (code := _fault(event))}:
             for event in events:
                 sorter.add(event, reasons.get(event, ""), is_json=block.is_json)
@@ -67,8 +90,8 @@ def sift_events(body: bytes, max_event: int) -> Parsed:
     return Parsed(sifted.blocks, invalid=[*invalid, *sifted.invalid])
 
 
-def envelopes(fields: Fields, defaults: Mapping[str, Template], *, add_time: bool = True) -> list[bytes]:
-    """Return each event's envelope. Its own keys override its request's query, which overrides the defaults.
+def envelope_lines(fields: Fields, defaults: Mapping[str, Template], *, add_time: bool = True) -> bytes:
+    """Return the envelopes, with LF between. Their own keys override the request's query, and that the defaults.
 
     Only a `time_field` overrides an envelope's own time.
     """
@@ -76,25 +99,28 @@ def envelopes(fields: Fields, defaults: Mapping[str, Template], *, add_time: boo
     shared: dict[str, object] = {"time": round(block.time, 3)} if add_time else {}
     shared |= {key: template.text for key, template in defaults.items() if template.is_constant}
     shared |= {key: request[key] for key in METADATA if key in request}
-    given = {key: msgspec.json.encode(value) for key, value in shared.items()}
+    given = {key: msgspec.Raw(_ENCODER.encode(value)) for key, value in shared.items()}
     varying = {key: _filled(key, x, fields) for key, x in defaults.items() if not (x.is_constant or key in request)}
-    times = [{"time": _seconds(time)} if time else {} for time in fields.given_times()] if fields.has_stamps else None
-    if not (varying or times):
-        if holds_envelopes(block):
-            return [_object(given | _own_envelope(event)) for event in block.events()]
-        start = _object(given | {"event": b""})[:-1]
-        return [b"%s%s}" % (start, value) for value in _values(block)]
-    own = map(_own_envelope, block.events()) if holds_envelopes(block) else ({"event": x} for x in _values(block))
-    return [
-        _object(given | {key: x[at] for key, x in varying.items() if x[at]} | members | (times[at] if times else {}))
-        for at, members in enumerate(own)
-    ]
+    if holds_envelopes(block):
+        own = _own_envelopes(block)
+    elif varying or fields.has_stamps:
+        own = [{"event": msgspec.Raw(value)} for value in _values(block)]
+    else:
+        start = _ENCODER.encode(given | {"event": None}).removesuffix(b"null}")
+        return b"%s%s}" % (start, (b"}\n" + start).join(_values(block)))
+    if varying:
+        own = [{key: x[at] for key, x in varying.items() if x[at]} | members for at, members in enumerate(own)]
+    if fields.has_stamps:
+        for members, time in zip(own, fields.given_times(), strict=True):
+            if time:
+                members["time"] = msgspec.Raw(_seconds(time))
+    return _ENCODER.encode_lines([given | members for members in own])[:-1]
 
 
-def _filled(key: str, template: Template, fields: Fields) -> list[bytes]:
+def _filled(key: str, template: Template, fields: Fields) -> list[msgspec.Raw]:
     """Return each event's value as JSON, or nothing if it is empty, so that the token's default applies."""
     texts = template.fill(fields, _index_name if key == "index" else _sourcetype)
-    encoded = {text: msgspec.json.encode(text) if text else b"" for text in set(texts)}
+    encoded = {text: msgspec.Raw(_ENCODER.encode(text) if text else b"") for text in set(texts)}
     return [encoded[text] for text in texts]
 
 
@@ -111,6 +137,42 @@ def _seconds(time: int) -> bytes:
     return (b"%d.%09d" % divmod(time, NANOS)).rstrip(b"0").rstrip(b".")
 
 
+def _read(body: bytes, max_event: int) -> list[Block]:
+    return _as_lines(body, max_event) or parse_json(body, max_event)
+
+
+def _as_lines(body: bytes, max_event: int) -> list[Block] | None:
+    """Most senders put nothing between envelopes. Such a body is cheapest to read with line feeds put in."""
+    if not (body.startswith(b"{") and body.endswith(b"}")) or b"\n" in body or b"\r" in body:
+        return None
+    blocks: list[Block] = []
+    start = count = 0
+    while start < len(body):
+        end = body.find(b"}{", start + _WINDOW) + 1 or len(body)
+        try:
+            found = parse_lines(body[start:end].replace(b"}{", b"}\n{"), max_event)
+        except TooLarge:
+            return None
+        start, count = end, count + count_of(found)
+        # A cut inside a string leaves a line that is not an object.
+        if count > json_text.MAX_VALUES or not all(block.is_json for block in found):
+            return None
+        blocks += found
+    return blocks
+
+
+def _is_plainly_sound(block: Block) -> bool:
+    """Check a whole block at once. If this fails, only `_fault` can tell."""
+    try:
+        return block.is_json and not _has_empty([envelope.event for envelope in _USUAL.decode_lines(block.data)])
+    except MALFORMED:
+        return False
+
+
+def _has_empty(values: list[msgspec.Raw]) -> bool:
+    return any(empty in values for empty in _RAW_EMPTY)
+
+
 def _fault(event: bytes) -> int:
     if not event.startswith(b"{"):
         return BAD_FORMAT
@@ -122,6 +184,17 @@ def _fault(event: bytes) -> int:
     if "event" not in members:
         return 0 if b'"metric_name' in members.get("fields", b"") else NO_EVENT
     return BLANK_EVENT if members["event"] in _EMPTY else 0
+
+
+def _own_envelopes(block: Block) -> list[dict[str, msgspec.Raw]]:
+    """Most blocks have nothing that `_own_envelope` would change, and are decoded in one call."""
+    if block.is_json:
+        with contextlib.suppress(*MALFORMED):
+            found = _MEMBERS.decode_lines(block.data)
+            values = list(itertools.chain.from_iterable(map(dict.values, found)))
+            if ENVELOPE_KEYS.issuperset(itertools.chain.from_iterable(found)) and not _has_empty(values):
+                return found
+    return [{key: msgspec.Raw(value) for key, value in _own_envelope(event).items()} for event in block.events()]
 
 
 def _own_envelope(event: bytes) -> dict[str, bytes]:
@@ -150,9 +223,5 @@ def _values(block: Block) -> list[bytes]:
 
 def _value(event: bytes) -> bytes:
     if is_object(event):
-        return one_line(event)
+        return json_text.one_line(event)
     return msgspec.json.encode(event.decode()) if is_utf8(event) else json_objects(Block.of([event]))[0]
-
-
-def _object(members: Mapping[str, bytes]) -> bytes:
-    return b"{%s}" % b",".join([b'"%s":%s' % (key.encode(), value) for key, value in members.items()])
