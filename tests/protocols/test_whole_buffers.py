@@ -6,12 +6,13 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
+from sharedpq.format.block import Block, Origin
 from sharedpq.payload import json_text
 from sharedpq.payload.attributes import attributes
-from sharedpq.payload.formats import with_field
+from sharedpq.payload.formats import json_objects, with_field
 from sharedpq.payload.frames import FrameSplitter
 from sharedpq.payload.lines import BadInput
-from sharedpq.protocols.elasticsearch.writing import _with_timestamp
+from sharedpq.protocols.elasticsearch.writing import BulkWriter
 from sharedpq.protocols.splunk_hec import envelopes as hec
 from sharedpq.protocols.syslog.frames import SyslogFrames
 from sharedpq.routing.fields import Fields
@@ -109,9 +110,15 @@ def test_syslog_lines_are_cut_as_each_frame_is(options):
         assert steps(SyslogFrames, pieces, options) == steps(OneAtATime, pieces, options)
 
 
-def test_documents_get_their_timestamp_as_each_one_does():
-    rng, usual = random.Random(0), (b'{"a":1}', b'{ "a":{} \t}', b'{"a":"{"}')
-    odd = (b"{}", b"{ }", b'{"@timestamp":null}', b'{"a":"@timestamp"}', b'{"a":{"@timestamp":1}}')
+def test_documents_get_their_id_and_timestamp_as_each_one_does():
+    rng, usual = random.Random(0), (b'{"a":1}', b'{ "a":{}}', b'{"a":"{"}')
+    odd = (b"{}", b"{ }", b'{"a":1\t}', b' {"a":1}', b'{"a":1} ', b"[{}]", b'"}"', b'{"@timestamp":null}')
+    writer, time = BulkWriter("logs", None, adds_ids=True), b'"1970-01-01T00:00:00.000+00:00"'
     for _ in range(CASES):
-        documents = [mostly(rng, usual, odd) for _ in range(rng.randint(1, 8))]
-        assert _with_timestamp(documents, b'"t"') == [with_field(x, b'"@timestamp"', b'"t"') for x in documents]
+        block = Block.of([mostly(rng, usual, odd) for _ in range(rng.randint(1, 8))], is_json=True)
+        added = mostly(rng, [{}], [{"env": "prod"}, {"@timestamp": 1}])
+        block = replace(block, origin=Origin("n-", 0), attributes=attributes("in", None, fields=added))
+        assert writer.lines(block) == b"".join(
+            b'{"create":{"_index":"logs","_id":"n-%d"}}\n%s\n' % (number, with_field(event, b'"@timestamp"', time))
+            for number, event in enumerate(json_objects(block))
+        )

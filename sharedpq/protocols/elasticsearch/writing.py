@@ -1,12 +1,13 @@
 """Writing events as the lines of a bulk request."""
 
 import datetime
+import re
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from sharedpq.format.block import Block
-from sharedpq.payload.formats import json_objects, with_field
+from sharedpq.payload.formats import json_lines, json_objects, with_field
 from sharedpq.payload.known import known, known_json
 from sharedpq.protocols.elasticsearch.index_names import IndexNames
 from sharedpq.protocols.elasticsearch.replies import Asked
@@ -16,6 +17,8 @@ from sharedpq.routing.paths import MISSING
 from sharedpq.routing.times import rfc_3339
 
 _encode = msgspec.json.Encoder().encode
+# The end of a line's object, if its last member comes right before it and another object or nothing follows.
+_PLAIN_END = re.compile(rb"\}\n(?<![\s{]\}\n)(?![^{])")
 
 
 class BulkWriter:
@@ -26,8 +29,10 @@ class BulkWriter:
     def lines(self, block: Block) -> bytes:
         """Return the action line and the document line of each event."""
         fields, actions = Fields(block, self._time_field), known_json(block, ACTION)
-        parts = zip(self._starts(fields, actions), self._ids(block), self._documents(fields, actions), strict=True)
-        return b"".join([b"%s%s}}\n%s\n" % part for part in parts])
+        documents, end = self._documents(fields, actions)
+        parts = [b"", b"", b"}}\n", b"", end] * block.count
+        parts[::5], parts[1::5], parts[3::5] = self._starts(fields, actions), self._ids(block), documents
+        return b"".join(parts)
 
     def asked(self, blocks: Sequence[Block]) -> Iterator[Asked]:
         """Yield what `lines` asks for each event, as far as that decides the meaning of an error."""
@@ -55,26 +60,28 @@ class BulkWriter:
             return added
         return [other if id == MISSING else b',"_id":%s' % id for id, other in zip(own, added, strict=True)]
 
-    def _documents(self, fields: Fields, actions: list[bytes] | None) -> list[bytes]:
+    def _documents(self, fields: Fields, actions: list[bytes] | None) -> tuple[list[bytes], bytes]:
+        """Return the start of each document's line, and the end that they share."""
         block = fields.block
-        documents = json_objects(block)
         if (stamps := fields.stamps()) is not None:
             return [
                 with_field(event, b'"@timestamp"', b'"%s"' % rfc_3339(time).encode()) if own == MISSING else event
-                for event, own, time in zip(documents, fields.json("@timestamp"), stamps, strict=True)
-            ]
+                for event, own, time in zip(json_objects(block), fields.json("@timestamp"), stamps, strict=True)
+            ], b"\n"
         if actions and self._names.is_senders_own:  # The sender wrote it for this index, whose mapping may be strict.
-            return documents
+            return json_objects(block), b"\n"
         time = _encode(datetime.datetime.fromtimestamp(block.time, datetime.UTC).isoformat(timespec="milliseconds"))
-        return _with_timestamp(documents, time)
+        if opened := _opened(block):
+            return opened, b',"@timestamp":%s}\n' % time
+        return [with_field(event, b'"@timestamp"', time) for event in json_objects(block)], b"\n"
 
 
-def _with_timestamp(documents: list[bytes], time: bytes) -> list[bytes]:
-    """Like `with_field` for each, with one search if none has the key or is empty."""
-    if b'"@timestamp"' not in b"".join(documents) and b"{" not in (starts := [x[:-1].rstrip() for x in documents]):
-        end = b',"@timestamp":%s}' % time
-        return [start + end for start in starts]
-    return [with_field(document, b'"@timestamp"', time) for document in documents]
+def _opened(block: Block) -> list[bytes] | None:
+    """Return the documents without their closing braces, if a timestamp can simply follow in each."""
+    if not block.is_json or b'"@timestamp"' in (lines := json_lines(block)) or not lines.startswith(b"{"):
+        return None
+    opened = _PLAIN_END.split(lines)[:-1]
+    return opened if len(opened) == block.count else None
 
 
 def _start(action: bytes, index: str, options: bytes) -> bytes:
