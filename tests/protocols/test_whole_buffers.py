@@ -117,8 +117,8 @@ def test_documents_get_their_id_and_timestamp_as_each_one_does():
     for _ in range(CASES):
         block = Block.of([mostly(rng, usual, odd) for _ in range(rng.randint(1, 8))], is_json=True)
         added = mostly(rng, [{}], [{"env": "prod"}, {"@timestamp": 1}])
-        block = replace(block, origin=Origin("n-", 0), attributes=attributes("in", None, fields=added))
+        block = replace(block, origin=Origin("é%d-", 7), attributes=attributes("in", None, fields=added))
         assert writer.lines(block) == b"".join(
-            b'{"create":{"_index":"logs","_id":"n-%d"}}\n%s\n' % (number, with_field(event, b'"@timestamp"', time))
-            for number, event in enumerate(json_objects(block))
+            b'{"create":{"_index":"logs","_id":"%s"}}\n%s\n' % (id.encode(), with_field(event, b'"@timestamp"', time))
+            for id, event in zip(block.ids(), json_objects(block), strict=True)
         )

@@ -55,7 +55,7 @@ class BulkWriter:
 
     def _ids(self, block: Block) -> list[bytes]:
         """A document with no id of its own gets the event's, so that a repeat is stored once."""
-        added = [b',"_id":%s' % _encode(id) for id in block.ids()] if self._adds_ids else [b""] * block.count
+        added = _event_ids(block) if self._adds_ids else [b""] * block.count
         if not (own := known_json(block, DOCUMENT_ID)):
             return added
         return [other if id == MISSING else b',"_id":%s' % id for id, other in zip(own, added, strict=True)]
@@ -74,6 +74,15 @@ class BulkWriter:
         if opened := _opened(block):
             return opened, b',"@timestamp":%s}\n' % time
         return [with_field(event, b'"@timestamp"', time) for event in json_objects(block)], b"\n"
+
+
+def _event_ids(block: Block) -> list[bytes]:
+    """Ids that count up share a prefix, which is encoded only once."""
+    if block.has_id_column or block.origin is None:
+        return [b',"_id":%s' % _encode(id) for id in block.ids()]
+    prefix, first = block.origin
+    member = b',"_id":%s%%d"' % _encode(prefix)[:-1].replace(b"%", b"%%")
+    return [member % number for number in range(first, first + block.count)]
 
 
 def _opened(block: Block) -> list[bytes] | None:
