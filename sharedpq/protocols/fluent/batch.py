@@ -7,7 +7,7 @@ Otherwise none of it is, since its sender will send it again.
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import islice, repeat
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
@@ -18,7 +18,15 @@ from sharedpq.protocols.fluent.collector import Collector, Row
 from sharedpq.protocols.fluent.entries import MAX_VALUES, RUN_SIZE, has_too_many_values, runs
 from sharedpq.protocols.fluent.headers import ARRAYS
 from sharedpq.protocols.fluent.message import Message, read_message
-from sharedpq.protocols.fluent.values import GROUP_END, GROUP_START, read_time, to_json, unpack
+from sharedpq.protocols.fluent.values import (
+    GROUP_END,
+    GROUP_START,
+    read_time,
+    read_times,
+    to_json,
+    unpack,
+    unpack_plain,
+)
 
 STEP_SIZE = 768 * KB  # Of events and what goes with them. One read of ordinary messages is a single step.
 STEP_MEMORY = 8 * MB  # What a step adds, and the objects of one run.
@@ -140,18 +148,26 @@ class Batch:
         self._unpacked_size -= decoded_size
 
     def _read_run(self, run: bytes | memoryview, count: int) -> Iterator[int]:
+        array = b"\xdc" + count.to_bytes(2) + run
+        self._work += len(run) + count * ROW_COST
+        if count == 1 or not self._add_if_ordinary(unpack_plain(array)):
+            yield from self._read_any(array, run, count)
+        if self._work > STEP_SIZE:
+            yield self._next_step()
+
+    def _read_any(self, array: bytes, run: bytes | memoryview, count: int) -> Iterator[int]:
         try:
-            entries = unpack(b"\xdc" + count.to_bytes(2) + run)
+            entries = unpack(array)
         except ValueError:
             if count > 1:
                 for entry, _ in runs(memoryview(run), 0):
                     yield from self._read_run(entry, 1)
-                return
-            self._set_aside(run, "a record has a map or an array as a key, a malformed timestamp, or too much nesting")
-            entries = []
-        self._work += len(run) + count * ROW_COST
-        if count > 1 and not self._group and self._add_if_ordinary(entries):
-            entries = []
+            else:
+                reason = "a record has a map or an array as a key, a malformed timestamp, or too much nesting"
+                self._set_aside(run, reason)
+            return
+        if count > 1 and self._add_if_ordinary(entries):
+            return
         for index, entry in enumerate(entries):
             try:
                 self._read_entry(entry)
@@ -160,23 +176,21 @@ class Batch:
                 self._set_aside(part, "a record is nested too deeply")
             if self._work > STEP_SIZE:
                 yield self._next_step()
-        if self._work > STEP_SIZE:
-            yield self._next_step()
 
     def _add_if_ordinary(self, entries: list[Any]) -> bool:
         """Do as `_read_entry` would, but a column at a time, if each entry has only a time and a sound record."""
+        if self._group:
+            return False
         try:
             stamps, records = zip(*entries, strict=True)
-            if type(stamps[0]) is list:
+            if isinstance(stamps[0], list | tuple):
                 stamps, metadata = zip(*stamps, strict=True)
                 if any(metadata):
                     return False
-            times, events = list(map(read_time, stamps)), list(map(to_json, records))
+            times, events = read_times(stamps), list(map(to_json, records))
         except (TypeError, ValueError, RecursionError):
             return False
-        if not all(times) or min(cast(list[int], times)) < 0 or set(map(type, records)) != {dict}:
-            return False
-        if max(map(len, events)) > self._limits.max_event:
+        if not times or set(map(type, records)) != {dict} or max(map(len, events)) > self._limits.max_event:
             return False
         rows = zip(events, times, repeat(self._message.tag), repeat(None), repeat(""))
         self._add_rows(rows, len(events), sum(map(len, events)))

@@ -3,11 +3,13 @@
 import math
 import re
 import struct
-from typing import Any
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import msgpack
 import msgspec
-from msgspec.msgpack import Ext
+from msgspec.msgpack import Decoder, Ext
 
 from sharedpq.routing.times import LATEST, NANOS, parse_time, rfc_3339
 
@@ -20,8 +22,29 @@ _STRINGS_ARE = "backslashreplace"
 _MAYBE_NOT_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]"), re.compile(rb"\xca[\x7f\xff][\x80-\xff]")
 
 
+def _plain_record(depth: int) -> Any:
+    """Return the type of a map that holds only what JSON has. The library takes no recursive type of this kind."""
+    finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+    value: Any = str | int | finite | bool | None
+    scalar = value
+    for _ in range(depth):
+        value = scalar | list[value] | dict[str, value]
+    return dict[str, value]
+
+
 def as_text(data: bytes) -> str:
     return data.decode(errors=_STRINGS_ARE)
+
+
+def unpack_plain(data: bytes) -> list[Any]:
+    """Return an array's entries in half the time of `unpack`, or none unless all are plain times and records.
+
+    They have tuples where `unpack` gives lists, and msgpack's own timestamps are left as extensions.
+    """
+    try:
+        return _PLAIN_ENTRIES.decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        return []
 
 
 def unpack(data: bytes | memoryview) -> Any:
@@ -58,6 +81,18 @@ def read_time(value: object) -> int | None:
     return None
 
 
+def read_times(values: Sequence[Any]) -> list[int]:
+    """Return what `read_time` does for each value, or nothing unless all are times."""
+    if set(map(type, values)) == {Ext}:
+        parts = [value.data for value in values if not value.code]
+        if len(parts) < len(values) or set(map(len, parts)) != {_EVENT_TIME.size}:
+            return []
+        times = [seconds * NANOS + nanos for seconds, nanos in _EVENT_TIME.iter_unpack(b"".join(parts))]
+        return times if min(times) > 0 and max(times) < _FIRST_MARKER * NANOS else []
+    times = [read_time(value) or 0 for value in values]
+    return times if min(times) > 0 else []
+
+
 def _plain(value: object) -> object:
     if type(value) is bytes:
         return as_text(value)
@@ -79,4 +114,8 @@ def _extension(value: Ext | msgpack.Timestamp) -> object:
     return {"ext": code, "base64": data}
 
 
+_Time = Ext | int | float
+_Stamp = _Time | tuple[_Time, Annotated[dict[str, None], msgspec.Meta(max_length=0)]]
+_Record: Any = _plain_record(depth=6)
+_PLAIN_ENTRIES: Decoder[list[Any]] = Decoder(list[tuple[_Stamp, _Record]])
 to_json = msgspec.json.Encoder(enc_hook=_extension).encode

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -13,7 +14,9 @@ from sharedpq.payload.json_objects import object_lines
 from sharedpq.payload.known import EVENT_TIME, annotate
 from sharedpq.payload.lines import BadInput, TooLarge
 from sharedpq.protocols.loki.labels import LABELS, METADATA, TENANT
+from sharedpq.routing.times import LATEST
 
+T = TypeVar("T")
 MAX_LABELS = 8 * KB  # Of one stream, as JSON.
 MAX_METADATA = MAX_COLUMN_BYTES - MAX_LABELS - KB  # Of one entry, so that it always fits in a block's columns.
 MAX_SHARED_LABELS = 4 * KB
@@ -42,6 +45,16 @@ class Entries:
         self.labels.append(labels)
         self.metadata.append(metadata)
 
+    def add_if_sound(self, lines: list[bytes], times: list[int], labels: Raw | None) -> bool:
+        """Add a stream's entries that have no metadata all at once, unless a line or a time needs a closer look."""
+        if max(map(len, lines)) > self._max_event or min(times) <= 0 or max(times) > LATEST:
+            return False
+        self.lines += lines
+        self.times += times
+        self.labels += [labels] * len(lines)
+        self.metadata += [None] * len(lines)
+        return True
+
     def blame_next(self, error: BadInput) -> None:
         """Refuse the push, or else make a dead letter of the entry that is added next."""
         if not self._keeps_invalid:
@@ -56,35 +69,38 @@ class Entries:
         size = TIME_SIZE * len(self.lines) + sum(map(len, filter(None, self.metadata)))
         for _, numbers, shared in self._groups():
             if shared is None:
-                size += sum(map(len, filter(None, map(self.labels.__getitem__, numbers))))
+                size += sum(map(len, filter(None, _pick(self.labels, numbers))))
         return size
 
     def blocks(self, source: str, peer: str | None, tenant: str | None) -> Sifted:
         sound: list[Block] = []
         invalid: list[Block] = []
         for reason, numbers, shared in self._groups():
-            block = Block.of([self.lines[number] for number in numbers])
+            block = Block.of(_pick(self.lines, numbers))
             is_json = block.framing is Framing.LINES and bool(object_lines(block.data))
             each: dict[str, Sequence[object]] = {
-                EVENT_TIME: [self.times[number] for number in numbers],
-                METADATA: [self.metadata[number] for number in numbers],
+                EVENT_TIME: _pick(self.times, numbers),
+                METADATA: _pick(self.metadata, numbers),
             }
             if shared is None:
-                each[LABELS] = [self.labels[number] for number in numbers]
+                each[LABELS] = _pick(self.labels, numbers)
             blocks = [replace(block, is_json=is_json, reason=reason)]
             annotated = annotate(blocks, source, peer, shared={TENANT: tenant, LABELS: shared}, each=each)
             (invalid if reason else sound).extend(annotated)
         return Sifted(sound, invalid)
 
-    def _groups(self) -> Iterator[tuple[str, list[int], Raw | None]]:
+    def _groups(self) -> Iterator[tuple[str, Sequence[int], Raw | None]]:
         """Yield the entries that can share blocks: any reason, their numbers, and their labels if they share those.
 
         Sound entries keep their order. Short streams are put together, and their labels go in a column.
         """
-        sound = itertools.filterfalse(self._invalid.__contains__, range(len(self.lines)))
+        sound: Sequence[int] = range(len(self.lines))
+        if self._invalid:
+            sound = [number for number in sound if number not in self._invalid]
         mixed: list[int] = []
-        for labels, alike in itertools.groupby(sound, self.labels.__getitem__):
-            run = list(alike)
+        end = 0
+        for labels, same in itertools.groupby(_pick(self.labels, sound)):
+            run = sound[end : (end := end + len(list(same)))]
             if len(run) < LONG_RUN or labels is None or len(labels) > MAX_SHARED_LABELS:
                 mixed += run
                 continue
@@ -96,3 +112,10 @@ class Entries:
             yield "", mixed, None
         for reason, alike in itertools.groupby(sorted(self._invalid, key=self._invalid.__getitem__), self._invalid.get):
             yield str(reason), list(alike), None
+
+
+def _pick(values: list[T], numbers: Sequence[int]) -> list[T]:
+    """The numbers rise. Mostly they have no gaps."""
+    if numbers and numbers[-1] - numbers[0] + 1 == len(numbers):
+        return values[numbers[0] : numbers[-1] + 1]
+    return [values[number] for number in numbers]

@@ -1,7 +1,8 @@
 """Reading the body of a push, in JSON or in protobuf."""
 
+import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -14,16 +15,17 @@ from sharedpq.payload.json_objects import MALFORMED, is_utf8, without_lone_surro
 from sharedpq.payload.lines import BadInput, TooLarge
 from sharedpq.protocols.loki.entries import MAX_LABELS, MAX_METADATA, Entries
 from sharedpq.protocols.loki.labels import NAME, parse_labels
-from sharedpq.protocols.loki.messages import PushRequest
+from sharedpq.protocols.loki.messages import CheckedPush, MergedPush
 from sharedpq.routing.times import LATEST, NANOS, parse_time
 
 Line = TypeVar("Line", str, Raw)
 MAX_ITEMS = 1_000_000
 BYTE_COST, ITEM_COST = 6, 200  # The memory that parsing needs for each byte of a body, and for each item in it.
+FEW_ENTRIES = 4  # A stream with fewer is read sooner an entry at a time.
 MAX_ESCAPING = 6  # A character may be written in this many bytes.
 # Each stream, entry and pair has one of these bytes. In protobuf those are their tags, and the NUL that ends a tag
 # which is written longer than it need be.
-_JSON_MARKS, _PROTOBUF_MARKS = b"[{", b"\x0a\x12\x1a\x00"
+_JSON_MARKS, _PROTOBUF_MARKS = (b"[", b"{"), (b"\x0a", b"\x12", b"\x1a", b"\x00")
 _NOTHING = Raw(b"null")
 
 
@@ -56,7 +58,9 @@ _RAW_PAIRS = msgspec.json.Decoder(dict[str, Raw])
 
 def parsing_cost(body: bytes, *, is_json: bool) -> int:
     """Return the most memory that reading a body needs. Raise TooLarge if it may have too many items."""
-    items = len(body) - len(body.translate(None, _JSON_MARKS if is_json else _PROTOBUF_MARKS))
+    marks = _JSON_MARKS if is_json else _PROTOBUF_MARKS
+    # As in `count_lines`, `replace` is the quickest way to count. It stops once the answer is sure to be too many.
+    items = sum(len(body) - len(body.replace(mark, b"", MAX_ITEMS + 1)) for mark in marks)
     if items > MAX_ITEMS:
         raise TooLarge("the push has too many streams, entries and fields; send smaller ones")
     return BYTE_COST * len(body) + ITEM_COST * items
@@ -64,14 +68,16 @@ def parsing_cost(body: bytes, *, is_json: bool) -> int:
 
 def read_protobuf(body: bytes, entries: Entries) -> None:
     try:
-        streams = PushRequest.FromString(body).streams
+        streams = CheckedPush.FromString(body).streams
     except DecodeError:
         raise BadInput("the body is not a Loki push in protobuf") from None
     if body and not streams:
         raise BadInput("the body is protobuf, but has no streams")
     label_sets, add = _LabelSets(parse_labels), entries.add
-    for stream in streams:
+    for stream, merged in zip(streams, _merged_streams(body), strict=False):
         labels, fault = label_sets[stream.labels]
+        if not fault and _add_if_ordinary(entries, stream, merged, labels):
+            continue
         for entry in stream.entries:
             if fault:
                 entries.blame_next(fault)
@@ -115,6 +121,27 @@ class _LabelSets(dict[bytes, tuple[Raw | None, BadInput | None]]):
         except BadInput as error:
             self[text] = None, type(error)(str(error))  # A copy has no traceback, which would hold the body.
         return self[text]
+
+
+def _merged_streams(body: bytes) -> Iterable[Any]:
+    """Read as a list, a number may come packed. So a field that is otherwise unknown can spoil this reading alone."""
+    try:
+        streams: Iterable[Any] = MergedPush.FromString(body).streams
+    except DecodeError:
+        return itertools.repeat(None)
+    return streams
+
+
+def _add_if_ordinary(entries: Entries, stream: Any, merged: Any, labels: Raw | None) -> bool:
+    """Add a stream's entries all at once, if each has a sound line and time, and nothing else."""
+    if (count := len(stream.entries)) < FEW_ENTRIES or merged is None or (columns := merged.entries).metadata:
+        return False
+    lines, seconds, nanos = columns.line, columns.timestamp.seconds, columns.timestamp.nanos
+    # If no entry lacks a part and the totals are right, then each has exactly one, and the lists are in step.
+    if not (len(lines) == len(seconds) == len(nanos) == count and stream.IsInitialized()):
+        return False
+    times = [whole * NANOS + part for whole, part in zip(seconds[:], nanos[:], strict=True)]
+    return entries.add_if_sound(lines[:], times, labels)
 
 
 def _decode(body: bytes) -> tuple[list[_Stream[Any]], Callable[[Any], bytes]]:

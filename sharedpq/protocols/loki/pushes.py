@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from sharedpq.protocols.loki.messages import PushRequest, compress
-from sharedpq.protocols.loki.streams import Streams, pairs_in
+from sharedpq.protocols.loki.streams import Entry, Streams, pairs_in
 from sharedpq.routing.times import NANOS
 
 T = TypeVar("T")
@@ -44,19 +44,21 @@ def numbers_in(push: Streams) -> list[int]:
 
 def encode(push: Streams) -> bytes:
     # Messages in a row read as one. Building a stream at a time frees the library's copy of each.
-    return compress(b"".join([_encode_stream(labels, push) for labels in push]))
+    return compress(b"".join([_encode_stream(labels, entries) for labels, entries in push.items()]))
 
 
-def _encode_stream(labels: bytes, push: Streams) -> bytes:
-    entries = (
-        {
-            "timestamp": {"seconds": time // NANOS, "nanos": time % NANOS},
-            "line": line,
-            "metadata": metadata and [{"name": x.encode(), "value": y.encode()} for x, y in pairs_in(metadata).items()],
-        }
-        for time, _, line, metadata in push[labels]
-    )
-    return bytes(PushRequest(streams=[{"labels": labels, "entries": entries}]).SerializeToString())
+def _encode_stream(labels: bytes, entries: list[Entry]) -> bytes:
+    request = PushRequest()
+    add = request.streams.add(labels=labels).entries.add
+    for time, _, line, metadata in entries:
+        entry = add()  # The library sets fields much sooner than it reads keyword arguments.
+        entry.line, stamp = line, entry.timestamp
+        stamp.seconds, stamp.nanos = divmod(time, NANOS)
+        if metadata:
+            for name, value in pairs_in(metadata).items():
+                pair = entry.metadata.add()
+                pair.name, pair.value = name.encode(), value.encode()
+    return bytes(request.SerializeToString())
 
 
 def _parts(items: list[T]) -> Iterator[list[T]]:

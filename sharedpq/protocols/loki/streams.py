@@ -1,10 +1,12 @@
 """From stored events to Loki's entries: the tenant, the labels and the time of each."""
 
+import functools
 import itertools
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
@@ -53,34 +55,38 @@ class Addresser:
 
     def sort(self, blocks: Sequence[Block]) -> dict[str, Streams]:
         tenants: defaultdict[str, Streams] = defaultdict(dict)
-        # By what decides the stream: the tenant, the source, the event's own labels, and each template's text.
-        found: dict[tuple[object, ...], list[Entry]] = {}
         start = 0
         for block in blocks:
-            fields, nothing = Fields(block, self._time_field), [None] * block.count
-            own_labels = known_json(block, LABELS)
-            source = str(read_attributes(block.attributes).get("source") or "")
-            keys = zip(
-                self._tenant.fill(fields) if self._tenant else known(block, TENANT, str),
-                [source] * block.count,
-                own_labels or nothing,
-                *(template.fill(fields) for template in self._labels.values()),
-                strict=True,
-            )
-            times = _times(fields, is_from_loki=own_labels is not None)
-            numbers = range(start, start := start + block.count)
-            entries = zip(times, numbers, _lines(block), known_json(block, METADATA) or nothing, strict=True)
-            for key, entry in zip(keys, entries, strict=True):
-                if (stream := found.get(key)) is None:
-                    tenant, _, own, *filled = key
-                    labels = self._label_text(source, own, filled)
-                    stream = found[key] = tenants[clean_tenant(tenant or "")].setdefault(labels, [])
-                stream.append(entry)
-            found.clear()  # Its keys repeat the labels, which may be long and differ for each event.
+            self._sort_block(block, start, tenants)
+            start += block.count
         for streams in tenants.values():
             for stream in streams.values():
                 stream.sort()
         return tenants
+
+    def _sort_block(self, block: Block, start: int, tenants: defaultdict[str, Streams]) -> None:
+        fields, nothing = Fields(block, self._time_field), [None] * block.count
+        own_labels = known_json(block, LABELS)
+        source = str(read_attributes(block.attributes).get("source") or "")
+        times = _times(fields, is_from_loki=own_labels is not None)
+        numbers = range(start, start + block.count)
+        entries = zip(times, numbers, _lines(block), known_json(block, METADATA) or nothing, strict=True)
+        # These decide each event's stream: its tenant, its own labels, and each template's text.
+        columns: list[Sequence[Any]] = [
+            self._tenant.fill(fields) if self._tenant else known(block, TENANT, str),
+            own_labels or nothing,
+            *(template.fill(fields) for template in self._labels.values()),
+        ]
+
+        @functools.cache
+        def stream_of(tenant: str | None, own: bytes | None, *filled: str) -> list[Entry]:
+            return tenants[clean_tenant(tenant or "")].setdefault(self._label_text(source, own, filled), [])
+
+        if all(column.count(column[0]) == block.count for column in columns):
+            stream_of(*(column[0] for column in columns)).extend(entries)
+        else:
+            for stream, entry in zip(map(stream_of, *columns), entries, strict=True):
+                stream.append(entry)
 
     def _label_text(self, source: str, own: bytes | None, filled: Sequence[str]) -> bytes:
         """To Loki, a label with an empty value is no label."""
