@@ -1,8 +1,7 @@
 """Reading the body of a push, in JSON or in protobuf."""
 
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -21,7 +20,7 @@ from sharedpq.routing.times import LATEST, NANOS, parse_time
 Line = TypeVar("Line", str, Raw)
 MAX_ITEMS = 1_000_000
 BYTE_COST, ITEM_COST = 6, 200  # The memory that parsing needs for each byte of a body, and for each item in it.
-FEW_ENTRIES = 4  # A stream with fewer is read sooner an entry at a time.
+FEW_ENTRIES = 8  # A stream with no more is read sooner an entry at a time.
 MAX_ESCAPING = 6  # A character may be written in this many bytes.
 # Each stream, entry and pair has one of these bytes. In protobuf those are their tags, and the NUL that ends a tag
 # which is written longer than it need be.
@@ -74,11 +73,13 @@ def read_protobuf(body: bytes, entries: Entries) -> None:
     if body and not streams:
         raise BadInput("the body is protobuf, but has no streams")
     label_sets, add = _LabelSets(parse_labels), entries.add
-    for stream, merged in zip(streams, _merged_streams(body), strict=False):
-        labels, fault = label_sets[stream.labels]
-        if not fault and _add_if_ordinary(entries, stream, merged, labels):
+    merged = _merged_streams(body)
+    for number, stream in enumerate(streams):
+        (labels, fault), listed = label_sets[stream.labels], stream.entries
+        may_be_ordinary = len(listed) > FEW_ENTRIES and merged and not fault
+        if may_be_ordinary and _add_if_ordinary(entries, stream, merged[number].entries, labels):
             continue
-        for entry in stream.entries:
+        for entry in listed:
             if fault:
                 entries.blame_next(fault)
             timestamp, pairs = entry.timestamp, entry.metadata
@@ -123,22 +124,21 @@ class _LabelSets(dict[bytes, tuple[Raw | None, BadInput | None]]):
         return self[text]
 
 
-def _merged_streams(body: bytes) -> Iterable[Any]:
+def _merged_streams(body: bytes) -> Any:
     """Read as a list, a number may come packed. So a field that is otherwise unknown can spoil this reading alone."""
     try:
-        streams: Iterable[Any] = MergedPush.FromString(body).streams
+        return MergedPush.FromString(body).streams
     except DecodeError:
-        return itertools.repeat(None)
-    return streams
+        return None
 
 
-def _add_if_ordinary(entries: Entries, stream: Any, merged: Any, labels: Raw | None) -> bool:
+def _add_if_ordinary(entries: Entries, stream: Any, columns: Any, labels: Raw | None) -> bool:
     """Add a stream's entries all at once, if each has a sound line and time, and nothing else."""
-    if (count := len(stream.entries)) < FEW_ENTRIES or merged is None or (columns := merged.entries).metadata:
+    if columns.metadata:
         return False
     lines, seconds, nanos = columns.line, columns.timestamp.seconds, columns.timestamp.nanos
     # If no entry lacks a part and the totals are right, then each has exactly one, and the lists are in step.
-    if not (len(lines) == len(seconds) == len(nanos) == count and stream.IsInitialized()):
+    if not (len(lines) == len(seconds) == len(nanos) == len(stream.entries) and stream.IsInitialized()):
         return False
     times = [whole * NANOS + part for whole, part in zip(seconds[:], nanos[:], strict=True)]
     return entries.add_if_sound(lines[:], times, labels)

@@ -17,6 +17,7 @@ from sharedpq.transport.http_listener import HttpListenerSettings
 from sharedpq.transport.net import Address, HostPort
 
 PATHS = (messages.PUSH_PATH, "/api/prom/push")
+INLINE_COST = 4 * INLINE_SIZE  # Of memory, which is several times the size of the body. Costlier work goes to a thread.
 
 
 class Settings(HttpListenerSettings):
@@ -65,14 +66,14 @@ class LokiSource(HttpHandler):
         cost = sent + parsing_cost(body, is_json=is_json)
         await self.bodies.charge(request, cost)
         entries = Entries(self.settings.max_event, keeps_invalid=self.keeps_invalid)
-        await run_if_large(cpu, cost, INLINE_SIZE, read_json if is_json else read_protobuf, body, entries)
+        await run_if_large(cpu, cost, INLINE_COST, read_json if is_json else read_protobuf, body, entries)
 
-        columns = await run_if_large(cpu, cost, INLINE_SIZE, entries.column_size)
+        columns = await run_if_large(cpu, cost, INLINE_COST, entries.column_size)
         if columns > self.settings.max_body:
             limit = format_size(self.settings.max_body)
             raise TooLarge(f"with each entry's labels beside it, the push is larger than max_body ({limit})")
         await self.bodies.charge(request, cost := cost + 2 * columns)
-        events = await run_if_large(cpu, cost, INLINE_SIZE, entries.blocks, self.intake.name, request.remote, tenant)
+        events = await run_if_large(cpu, cost, INLINE_COST, entries.blocks, self.intake.name, request.remote, tenant)
 
         kept = sum(len(block.data) + block.header_bytes for block in (*events.blocks, *events.invalid))
         await self.bodies.charge(request, min(cost, sent + kept))

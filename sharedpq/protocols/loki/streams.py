@@ -78,14 +78,13 @@ class Addresser:
             *(template.fill(fields) for template in self._labels.values()),
         ]
 
-        @functools.cache
         def stream_of(tenant: str | None, own: bytes | None, *filled: str) -> list[Entry]:
             return tenants[clean_tenant(tenant or "")].setdefault(self._label_text(source, own, filled), [])
 
         if all(column.count(column[0]) == block.count for column in columns):
             stream_of(*(column[0] for column in columns)).extend(entries)
         else:
-            for stream, entry in zip(map(stream_of, *columns), entries, strict=True):
+            for stream, entry in zip(map(functools.cache(stream_of), *columns), entries, strict=True):
                 stream.append(entry)
 
     def _label_text(self, source: str, own: bytes | None, filled: Sequence[str]) -> bytes:
