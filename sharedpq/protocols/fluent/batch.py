@@ -5,8 +5,8 @@ Otherwise none of it is, since its sender will send it again.
 """
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import islice, repeat
+from collections.abc import Generator, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -14,7 +14,7 @@ from msgspec import Raw
 from sharedpq.base.units import KB, MB, format_size
 from sharedpq.format.block import Block
 from sharedpq.format.codecs import decompress
-from sharedpq.protocols.fluent.collector import Collector, Row
+from sharedpq.protocols.fluent.collector import Collector, Rows
 from sharedpq.protocols.fluent.entries import MAX_VALUES, RUN_SIZE, has_too_many_values, runs
 from sharedpq.protocols.fluent.headers import ARRAYS
 from sharedpq.protocols.fluent.message import Message, read_message
@@ -192,8 +192,7 @@ class Batch:
             return False
         if not times or set(map(type, records)) != {dict} or max(map(len, events)) > self._limits.max_event:
             return False
-        rows = zip(events, times, repeat(self._message.tag), repeat(None), repeat(""))
-        self._add_rows(rows, len(events), sum(map(len, events)))
+        self._add_rows(Rows(events, times, self._message.tag), sum(map(len, events)))
         return True
 
     def _read_entry(self, entry: Any) -> None:
@@ -224,9 +223,10 @@ class Batch:
             self._add(event, time, described, "")
 
     def _add(self, event: bytes, time: int | None, metadata: Raw | None, reason: str) -> None:
-        self._add_rows([(event, time, self._message.tag, metadata, reason)], 1, len(event) + len(metadata or b""))
+        self._add_rows(Rows((event,), (time,), self._message.tag, metadata, reason), len(event) + len(metadata or b""))
 
-    def _add_rows(self, rows: Iterable[Row], count: int, size: int) -> None:
+    def _add_rows(self, rows: Rows, size: int) -> None:
+        count = len(rows.events)
         self._count(size := size + count * TIME_SIZE)
         # The tag is stored for each event only where tags are mixed, so it does not count towards the limit.
         self._work += (tags := count * len(self._message.tag or ""))

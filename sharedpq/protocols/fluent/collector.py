@@ -1,15 +1,23 @@
 """Gathering events into blocks, so that the latest message's can still be taken back."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
 from sharedpq.format.block import BLOCK_SIZE, Block
 from sharedpq.payload.known import EVENT_TIME, annotate
 
-# An event, its time, tag and metadata, and the reason why it is a dead letter if it is one.
-Row = tuple[bytes, int | None, str | None, Raw | None, str]
+
+class Rows(msgspec.Struct, gc=False):
+    """Events of one message that differ in nothing but their text and time."""
+
+    events: Sequence[bytes]
+    times: Sequence[int | None]
+    tag: str | None
+    metadata: Raw | None = None
+    reason: str = ""  # Why they are dead letters, if they are.
 
 
 class Collector:
@@ -19,13 +27,13 @@ class Collector:
         self.size = 0  # Of the blocks.
         self._source, self._peer = source, peer
         self._blocks: list[Block] = []
-        self._rows: list[Row] = []
+        self._rows: list[Rows] = []
         self._row_bytes = self._kept_blocks = self._kept_rows = 0
 
-    def add(self, rows: Iterable[Row], size: int) -> None:
+    def add(self, rows: Rows, size: int) -> None:
         if self._row_bytes + size > BLOCK_SIZE:
             self._seal()
-        self._rows += rows
+        self._rows.append(rows)
         self._row_bytes += size
 
     def keep(self) -> None:
@@ -46,9 +54,13 @@ class Collector:
         self._add_blocks(self._rows[self._kept_rows :])
         self._rows, self._row_bytes, self._kept_rows = [], 0, 0
 
-    def _add_blocks(self, rows: list[Row]) -> None:
-        for reason in dict.fromkeys([row[-1] for row in rows]):
-            events, times, tags, metadata, _ = zip(*[row for row in rows if row[-1] == reason], strict=True)
+    def _add_blocks(self, added: list[Rows]) -> None:
+        for reason in dict.fromkeys([rows.reason for rows in added]):
+            alike = [rows for rows in added if rows.reason == reason]
+            events = [event for rows in alike for event in rows.events]
+            times = [time for rows in alike for time in rows.times]
+            tags = [rows.tag for rows in alike for _ in rows.events]
+            metadata = [rows.metadata for rows in alike for _ in rows.events]
             block = replace(Block.of(events, is_json=not reason), reason=reason)
             each = {EVENT_TIME: times, "tag": tags, "metadata": metadata}
             blocks = annotate([block], self._source, self._peer, each=each)
