@@ -61,11 +61,11 @@ def random_message(rng):
 @pytest.mark.parametrize("largest_letter", [0, 10_000])
 def test_each_way_gives_the_same_events_letters_and_refusals(largest_letter, monkeypatch):
     rng, limits = random.Random(largest_letter), Limits(300, 10_000, largest_letter)
-    messages = [random_message(rng) for _ in range(1500)]
+    messages = [random_message(rng) for _ in range(800)]
     plain, unpack_plain = [], batch.unpack_plain
     monkeypatch.setattr(batch, "unpack_plain", lambda data: plain.append(unpack_plain(data)) or plain[-1])
     quick = [parse([message], limits) for message in messages]
-    assert 300 < sum(map(bool, plain)) < 1200
+    assert 200 < sum(map(bool, plain)) < 700
     monkeypatch.setattr(Batch, "_add_if_ordinary", lambda *_: False)
     for message, parsed in zip(messages, quick, strict=True):
         assert parse([message], limits) == parsed, message

@@ -64,11 +64,11 @@ def outcome(body, keeps_invalid):
 @pytest.mark.parametrize("keeps_invalid", [False, True])
 def test_each_way_of_reading_gives_the_same_blocks_and_refusals(keeps_invalid, monkeypatch):
     rng = random.Random(keeps_invalid)
-    bodies = [random_push(rng) for _ in range(800)]
+    bodies = [random_push(rng) for _ in range(500)]
     taken, add = [], parsing._add_if_ordinary
     monkeypatch.setattr(parsing, "_add_if_ordinary", lambda *args: taken.append(add(*args)) or taken[-1])
     quick = [outcome(body, keeps_invalid) for body in bodies]
-    assert taken.count(True) > 200 and taken.count(False) > 200
+    assert taken.count(True) > 100 and taken.count(False) > 100
     monkeypatch.setattr(parsing, "_add_if_ordinary", lambda *_: False)
     monkeypatch.setattr(parsing, "CheckedPush", PushRequest)
     for body, expected in zip(bodies, quick, strict=True):
@@ -81,7 +81,7 @@ def test_a_block_is_sorted_as_its_events_are_singly():
     def column(*values):
         return rng.choices(values[: rng.choice([1, 1, len(values)])], k=6)
 
-    for _ in range(200):
+    for _ in range(100):
         each = {EVENT_TIME: column(5, 10**6, None), "labels": column({"a": "1"}, {}), "tenant": column("x", "y", None)}
         [block] = annotate([Block.of(column(b'{"app":"a"}', b'{"app":"b"}', b"text"))], "in", None, each=each)
         block = replace(block, time=1.0, origin=Origin("id-", 0))

@@ -62,7 +62,7 @@ class Collector:
             tags = [rows.tag for rows in alike for _ in rows.events]
             metadata = [rows.metadata for rows in alike for _ in rows.events]
             block = replace(Block.of(events, is_json=not reason), reason=reason)
-            each = {EVENT_TIME: times, "tag": tags, "metadata": metadata}
+            each: dict[str, Sequence[object]] = {EVENT_TIME: times, "tag": tags, "metadata": metadata}
             blocks = annotate([block], self._source, self._peer, each=each)
             self._blocks += blocks
             self.size += sum(len(block.data) + block.header_bytes for block in blocks)
