@@ -36,7 +36,7 @@ def random_push(rng):
         return rng.choice([b"", b"", twice, twice, field(number, rng.choice(odd)), field(9, 1) + field(number, usual)])
 
     def entry():
-        seconds = fields(1, SECOND + rng.randrange(9), [0, -1, 5, 2**40, b"", b"\x01", b"\x80"])
+        seconds = fields(1, rng.choice([SECOND, 3]), [0, -1, 5, 2**40, b"", b"\x01", b"\x80"])
         stamp = seconds + fields(2, rng.randrange(10**9), [0, -1, 7, 2**31, b"\x01"])
         line = fields(2, b'{"n":%d}' % rng.randrange(99), [b"", b"a\nb", b"\xff", b"x" * (MAX_EVENT + 1), 3])
         metadata = rng.choice([field(3, b""), field(3, field(1, b"k") + field(2, b"v")), field(3, 1)])
@@ -73,6 +73,14 @@ def test_each_way_of_reading_gives_the_same_blocks_and_refusals(keeps_invalid, m
     monkeypatch.setattr(parsing, "CheckedPush", PushRequest)
     for body, expected in zip(bodies, quick, strict=True):
         assert outcome(body, keeps_invalid) == expected, body
+
+
+def test_a_timestamp_that_is_padded_with_numbers_is_not_read_as_lists(monkeypatch):
+    """Each byte of a packed list would take eight, which the request is not charged for."""
+    monkeypatch.delattr(parsing, "MergedTimestamp")
+    stamp = field(1, SECOND) + field(2, 1) + field(1, b"\x01" * 100)
+    body = field(1, field(1, b'{a="1"}') + field(2, field(1, stamp) + field(2, b"line")) * 20)
+    assert outcome(body, False).blocks[0].events() == [b"line"] * 20
 
 
 def test_a_block_is_sorted_as_its_events_are_singly():

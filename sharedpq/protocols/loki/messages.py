@@ -11,43 +11,55 @@ CONTENT_TYPE = "application/x-protobuf"
 PUSH_PATH = "/loki/api/v1/push"
 MAX_SNAPPY_RATIO = 22  # At best, three bytes of snappy stand for 64.
 _Field = descriptor_pb2.FieldDescriptorProto
-_LABELS = {"one": _Field.LABEL_OPTIONAL, "required": _Field.LABEL_REQUIRED, "many": _Field.LABEL_REPEATED}
+_LABELS = {"": _Field.LABEL_OPTIONAL, "required": _Field.LABEL_REQUIRED, "repeated": _Field.LABEL_REPEATED}
+# Each message's fields, numbered from 1. Loki's strings are bytes here, which is the same on the wire: Go lets a string
+# hold what is not UTF-8, and this library would refuse it.
+_MESSAGES = {
+    "PushRequest": {"streams": "repeated Stream"},
+    "Stream": {"labels": "bytes", "entries": "repeated Entry"},
+    "Entry": {"timestamp": "Timestamp", "line": "bytes", "metadata": "repeated Pair"},
+    "Timestamp": {"seconds": "int64", "nanos": "int32"},
+    "Pair": {"name": "bytes", "value": "bytes"},
+}
 
 
-def _field(number: int, name: str, label: str, kind: str) -> descriptor_pb2.FieldDescriptorProto:
-    if kind.istitle():
+def _field(number: int, name: str, declared: str) -> descriptor_pb2.FieldDescriptorProto:
+    label, _, kind = declared.rpartition(" ")
+    if kind in _MESSAGES:
         return _Field(name=name, number=number, label=_LABELS[label], type=_Field.TYPE_MESSAGE, type_name=f".{kind}")
     return _Field(name=name, number=number, label=_LABELS[label], type=_Field.Type.Value(f"TYPE_{kind.upper()}"))
 
 
-def _push_class(syntax: str, *, entries: str, parts: str) -> Any:
-    """`entries` is the label of a stream's entries, and `parts` that of an entry's line, seconds and nanoseconds."""
-    # Each message's fields, numbered from 1. Loki's strings are bytes here, which is the same on the wire: Go lets a
-    # string hold what is not UTF-8, and this library would refuse it.
-    stamp = "required" if parts == "required" else "one"
-    schema = {
-        "PushRequest": [("streams", "many", "Stream")],
-        "Stream": [("labels", "one", "bytes"), ("entries", entries, "Entry")],
-        "Entry": [("timestamp", stamp, "Timestamp"), ("line", parts, "bytes"), ("metadata", "many", "Pair")],
-        "Timestamp": [("seconds", parts, "int64"), ("nanos", parts, "int32")],
-        "Pair": [("name", "one", "bytes"), ("value", "one", "bytes")],
-    }
+def _message_class(root: str, syntax: str, **changed: dict[str, str]) -> Any:
     messages = [
-        descriptor_pb2.DescriptorProto(name=name, field=[_field(n, *field) for n, field in enumerate(fields, 1)])
-        for name, fields in schema.items()
+        descriptor_pb2.DescriptorProto(name=name, field=[_field(n, *item) for n, item in enumerate(fields.items(), 1)])
+        for name, fields in (_MESSAGES | changed).items()
     ]
     pool = descriptor_pool.DescriptorPool()
     pool.Add(descriptor_pb2.FileDescriptorProto(name="push.proto", syntax=syntax, message_type=messages))
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("PushRequest"))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(root))
 
 
-PushRequest = _push_class("proto3", entries="many", parts="one")
-# The same bytes can be read in two more ways. This one reads the same values, and its `IsInitialized` also tells
-# whether every entry has all its parts written out. Senders leave out a zero or an empty line.
-CheckedPush = _push_class("proto2", entries="many", parts="required")
-# Protobuf merges a message that comes again into the one before. So here each stream has a single entry, with lists of
-# all the lines, seconds and nanoseconds, and no Python object is made for each entry.
-MergedPush = _push_class("proto2", entries="one", parts="many")
+PushRequest = _message_class("PushRequest", "proto3")
+# This reads the same values, and its `IsInitialized` also tells whether every entry has all its parts written out.
+# Senders leave out a zero or an empty line.
+CheckedPush = _message_class(
+    "PushRequest",
+    "proto2",
+    Entry={"timestamp": "required Timestamp", "line": "required bytes", "metadata": "repeated Pair"},
+    Timestamp={"seconds": "required int64", "nanos": "required int32"},
+)
+# Protobuf merges a message that comes again into the one before. So these two read a stream's entries, and then their
+# timestamps, as one message with a list for each field. That spares Python several objects for each entry.
+MergedPush = _message_class(
+    "PushRequest",
+    "proto2",
+    Stream={"labels": "bytes", "entries": "Entry"},
+    Entry={"timestamps": "repeated bytes", "lines": "repeated bytes", "metadata": "repeated bytes"},
+)
+MergedTimestamp = _message_class(
+    "Timestamp", "proto2", Timestamp={"seconds": "repeated int64", "nanos": "repeated int32"}
+)
 
 
 def compress(message: bytes) -> bytes:

@@ -14,13 +14,14 @@ from sharedpq.payload.json_objects import MALFORMED, is_utf8, without_lone_surro
 from sharedpq.payload.lines import BadInput, TooLarge
 from sharedpq.protocols.loki.entries import MAX_LABELS, MAX_METADATA, Entries
 from sharedpq.protocols.loki.labels import NAME, parse_labels
-from sharedpq.protocols.loki.messages import CheckedPush, MergedPush
+from sharedpq.protocols.loki.messages import CheckedPush, MergedPush, MergedTimestamp
 from sharedpq.routing.times import LATEST, NANOS, parse_time
 
 Line = TypeVar("Line", str, Raw)
 MAX_ITEMS = 1_000_000
 BYTE_COST, ITEM_COST = 6, 200  # The memory that parsing needs for each byte of a body, and for each item in it.
 FEW_ENTRIES = 8  # A stream with no more is read sooner an entry at a time.
+TIMESTAMP_SIZE = 12  # The most bytes that a sound one needs in protobuf.
 MAX_ESCAPING = 6  # A character may be written in this many bytes.
 # Each stream, entry and pair has one of these bytes. In protobuf those are their tags, and the NUL that ends a tag
 # which is written longer than it need be.
@@ -67,16 +68,15 @@ def parsing_cost(body: bytes, *, is_json: bool) -> int:
 
 def read_protobuf(body: bytes, entries: Entries) -> None:
     try:
-        streams = CheckedPush.FromString(body).streams
+        streams, merged = CheckedPush.FromString(body).streams, MergedPush.FromString(body).streams
     except DecodeError:
         raise BadInput("the body is not a Loki push in protobuf") from None
     if body and not streams:
         raise BadInput("the body is protobuf, but has no streams")
     label_sets, add = _LabelSets(parse_labels), entries.add
-    merged = _merged_streams(body)
     for number, stream in enumerate(streams):
         (labels, fault), listed = label_sets[stream.labels], stream.entries
-        may_be_ordinary = len(listed) > FEW_ENTRIES and merged and not fault
+        may_be_ordinary = len(listed) > FEW_ENTRIES and not fault
         if may_be_ordinary and _add_if_ordinary(entries, stream, merged[number].entries, labels):
             continue
         for entry in listed:
@@ -124,24 +124,22 @@ class _LabelSets(dict[bytes, tuple[Raw | None, BadInput | None]]):
         return self[text]
 
 
-def _merged_streams(body: bytes) -> Any:
-    """Read as a list, a number may come packed. So a field that is otherwise unknown can spoil this reading alone."""
-    try:
-        return MergedPush.FromString(body).streams
-    except DecodeError:
-        return None
-
-
-def _add_if_ordinary(entries: Entries, stream: Any, columns: Any, labels: Raw | None) -> bool:
+def _add_if_ordinary(entries: Entries, stream: Any, merged: Any, labels: Raw | None) -> bool:
     """Add a stream's entries all at once, if each has a sound line and time, and nothing else."""
-    if columns.metadata:
+    if merged.metadata or not stream.IsInitialized():
         return False
-    lines, seconds, nanos = columns.line, columns.timestamp.seconds, columns.timestamp.nanos
-    # If no entry lacks a part and the totals are right, then each has exactly one, and the lists are in step.
-    if not (len(lines) == len(seconds) == len(nanos) == len(stream.entries) and stream.IsInitialized()):
+    count, written = len(stream.entries), b"".join(merged.timestamps[:])
+    if len(written) > count * TIMESTAMP_SIZE:  # Read as lists, it could need more memory than was charged.
         return False
-    times = [whole * NANOS + part for whole, part in zip(seconds[:], nanos[:], strict=True)]
-    return entries.add_if_sound(lines[:], times, labels)
+    try:
+        stamps = MergedTimestamp.FromString(written)
+    except DecodeError:  # A list may be packed, so this reads some fields that are otherwise skipped as unknown.
+        return False
+    # No entry lacks a part. So if the totals are right, each has exactly one, and the lists are in step.
+    if not len(merged.lines) == len(stamps.seconds) == len(stamps.nanos) == count:
+        return False
+    times = [seconds * NANOS + nanos for seconds, nanos in zip(stamps.seconds[:], stamps.nanos[:], strict=True)]
+    return entries.add_if_sound(merged.lines[:], times, labels)
 
 
 def _decode(body: bytes) -> tuple[list[_Stream[Any]], Callable[[Any], bytes]]:
