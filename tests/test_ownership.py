@@ -14,6 +14,8 @@ MUTATORS = {
 LIBRARY_FIELDS = {"verify_mode", "check_hostname", "num_tickets", "retries", "headers", "message_id", "propagate"}
 LIBRARY_FIELDS |= {"string_value", "bytes_value", "attributes", "resource_logs", "scope_logs", "handlers"}
 LIBRARY_FIELDS |= {"__traceback__", "__context__", "__cause__", "atexit", "timestamp", "environ"}
+# This file fills in protobuf's messages, whose fields have names too common to allow everywhere.
+LIBRARY_FILES = {ROOT / "sharedpq/protocols/loki/pushes.py"}
 
 
 def foreign_field(node):
@@ -53,6 +55,7 @@ def test_nothing_writes_a_field_of_another_object():
         f"{path.relative_to(ROOT)}:{node.lineno}: {ast.unparse(node)[:60]}"
         for package in ("sharedpq", "scanner")
         for path in sorted((ROOT / package).rglob("*.py"))
+        if path not in LIBRARY_FILES
         for node in foreign_writes(path.read_text())
     ]
     assert not found, "\n".join(["give the owner a method for these:", *found])
