@@ -33,6 +33,7 @@ TICK = 0.1  # Waiters check their deadlines this often. A timer for each would c
 HUNG_AFTER = 3.0
 MAX_WRITES = 16
 MAX_PART_FILLED_WRITES = 2  # With no flush interval, events gather in the open segment while these are written.
+GROWTH_PAUSE = 1.0  # After the buffer was full. Many small writes at once empty it faster than two large ones.
 SMALL_SEGMENT = 64 * KB  # Below this, a write costs about the same whatever it holds.
 
 
@@ -56,6 +57,7 @@ class Writer:
         self._writing: deque[PendingSegment] = deque()
         self._writes: dict[PendingSegment, asyncio.Task[None]] = {}
         self._next_flush = float("-inf")
+        self._grows_from = float("-inf")
         self._timer: asyncio.TimerHandle | None = None
         self._tick: asyncio.TimerHandle | None = None
         self._starting = False
@@ -79,9 +81,9 @@ class Writer:
         """Give the events their offsets, and return the segments to wait for."""
         if blocks:
             self._senders.note_request(monotonic(), self._interval)
-        limit, now = self._usual_size if self._senders.has_group else self._grown_size, self._context.now()
         unsettled: dict[PendingSegment, None] = {}
         todo, left = [*reversed(blocks)], size_of(blocks)
+        limit, now = self._size_limit(left), self._context.now()
         while todo:
             if len((block := todo.pop()).data) > BLOCK_SIZE and block.count > 1:
                 todo += reversed([*block.chunks(BLOCK_SIZE)])
@@ -130,7 +132,7 @@ class Writer:
 
     def reconfigure(self, settings: QueueSettings) -> None:
         self._codec, self._interval = settings.codec, settings.flush_interval or 0
-        self._follows_senders = settings.follows_senders
+        self._follows_senders, self._buffer_size = settings.follows_senders, settings.buffer_size
         self._usual_size, self._grown_size = settings.usual_segment_size, settings.grown_segment_size
 
     def hurry(self) -> None:
@@ -143,6 +145,18 @@ class Writer:
             pending.end_write(StoreUnavailable("the node stopped before the write was confirmed"))
             pending.settle()
         await self._tasks.cancel()
+
+    def _size_limit(self, arriving: int) -> int:
+        """Return the size at which to close a segment. No sender should wait for memory while one grows."""
+        if self._grown_size == self._usual_size:
+            return self._usual_size
+        share, own = self._context.memory.writing, arriving + sum(x.size for x in self.unsettled)
+        if own + arriving > self._buffer_size:  # Another such request would have to wait.
+            self._grows_from = monotonic() + GROWTH_PAUSE
+        if self._senders.has_group or monotonic() < self._grows_from:
+            return self._usual_size
+        part = share.limit // 2 * own // max(share.used, 1)  # The queues divide half of the share by their use of it.
+        return max(self._usual_size, min(self._grown_size, part))
 
     def _is_worth_hurrying(self) -> bool:
         """A stream always comes back at once, with whatever it has. So only its large requests are hurried."""

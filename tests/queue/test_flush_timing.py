@@ -23,7 +23,9 @@ class Load:
             world.latency = lambda: 0
         self.node, self.writes, self.waits = await world.start("a", **options), [], []
         self.node.intercept = self._store
-        world.receiver.send, self.deliveries = self._deliver, []
+        self.deliveries = []
+        for receiver in world.receivers.values():
+            receiver.send = self._deliver
         await asyncio.sleep(1)
         return self
 
@@ -83,6 +85,16 @@ async def test_independent_senders_cause_about_four_writes_a_second(world, rate,
     assert max(load.waits) < 0.6
 
 
+@pytest.mark.parametrize("rate", [500, 2000])
+@pytest.mark.parametrize("earlier_senders", [0, 1, 32])
+@simulated
+async def test_a_dense_stream_of_independent_requests_does_not_get_a_write_for_each(world, rate, earlier_senders):
+    load = await Load().start(world)
+    await load.waiting(earlier_senders, 500, seconds=0.2)
+    assert await load.independent(rate, 500, seconds=1) < 10
+    assert max(load.waits) < 0.6
+
+
 @pytest.mark.parametrize(
     "options",
     [{"queue": {"flush_interval": "250ms"}}, {"sources": {"web": {"type": "tcp", "listen": "127.0.0.1:0"}}}],
@@ -114,6 +126,65 @@ async def test_a_group_that_loses_a_sender_is_soon_answered_at_once_again(world)
     load = await Load().start(world)
     await load.waiting(4, 1000, seconds=1)
     assert await load.waiting(3, 1000, seconds=3) > 15 * 3
+
+
+@pytest.mark.parametrize("queues", [8, 16])
+@simulated
+async def test_many_queues_do_not_fill_the_budget_with_segments_that_wait_to_grow(world, queues):
+    load = await Load().start(world, destinations={f"out{number}": {} for number in range(queues)})
+    await load.independent(960 / queues, REQUEST, seconds=0.7)
+    assert max(load.waits) < 0.35
+
+
+@simulated
+async def test_senders_that_fill_the_buffer_are_not_held_to_two_large_writes_at_a_time(world):
+    load, rng = await Load().start(world), random.Random(1)
+    send = load.send
+    load.send = lambda size: send(rng.randint(1000, 2 * size))
+    assert await load.waiting(100, REQUEST, seconds=1) > 800
+
+
+@simulated
+async def test_a_segment_does_not_grow_past_what_a_small_budget_lets_senders_bring(world):
+    load = await Load().start(world, node={"memory": "16MB"})
+    await load.independent(100, REQUEST, seconds=0.4)
+    assert max(load.writes) < 1.01 * MB
+
+
+@simulated
+async def test_a_sender_on_a_short_timer_is_not_taken_for_a_waiting_one_for_long(world):
+    load = await Load().start(world)
+    async with asyncio.TaskGroup() as requests:
+        for number in range(400):
+            if number == 300:
+                load.writes.clear()
+            requests.create_task(load.send(500))
+            await asyncio.sleep(0.05)
+    assert len(load.writes) / 5 < 4.5
+
+
+@simulated
+async def test_a_lone_waiting_sender_is_seldom_held_up_to_check_that_it_waits(world):
+    load = await Load().start(world)
+    await load.waiting(1, 100, seconds=25)
+    assert sum(wait > 0.1 for wait in load.waits) <= 2
+
+
+@pytest.mark.parametrize("senders", [1, 4])
+@pytest.mark.parametrize("delay", [0.06, 0.12, 0.2, 0.4])
+@simulated
+async def test_one_slow_write_does_not_leave_two_queues_waiting_for_each_others_interval(world, senders, delay):
+    load = await Load().start(world, destinations={"one": {}, "two": {}})
+    usual, slow_from = load.node.intercept, monotonic() + 1
+
+    async def slow_once(call):
+        if call.operation == "put" and call.key.endswith(".seg") and monotonic() > slow_from:
+            load.node.intercept = usual
+            await asyncio.sleep(delay)
+        return await usual(call)
+
+    load.node.intercept = slow_once
+    assert await load.waiting(senders, 1000, seconds=5) > 15 * senders
 
 
 @pytest.mark.parametrize(("queue", "fewest", "most"), [({}, 3.5, 4), ({"flush_interval": 0}, 1, 2.5)])
