@@ -30,8 +30,8 @@ from sharedpq.relay.delivery.slots import Slots
 from sharedpq.relay.delivery.suspects import SuspectRetries
 
 MAX_PROBED = 10_000
-SMALL_BATCH = 800 * KB  # Less than a full segment, so that a backlog is drained without a pause.
-LINGER = 0.02  # After a small batch, so that a queue that keeps up does not make a request for every write.
+SMALL_BATCH = 64 * KB
+LINGER = 0.02  # So that a queue that keeps up does not make a request for every write.
 
 
 @dataclass(frozen=True)
@@ -75,15 +75,18 @@ class Drainer:
             suspect = self._suspects.take() if size else None
             if batch := suspect or (self._take(size) if size else None):
                 self._begin(batch, size, is_suspect=batch is suspect)
-                await asyncio.sleep(self._linger if batch is not suspect and self._is_small(batch, size) else 0)
+                await asyncio.sleep(self._linger if batch is not suspect and self._is_ahead(batch, size) else 0)
             else:
                 due_at = self._suspects.due_at
                 wake_at = earliest(self._slots.free_at, due_at if due_at and due_at > monotonic() else None)
                 await self._queue.wait_for_events(wake_at)
 
-    def _is_small(self, batch: Batch, size: int) -> bool:
-        is_full = count_of(batch.blocks) >= self._health.settings.batch.max_events
-        return not is_full and size_of(batch.blocks) < min(SMALL_BATCH, size // 2)
+    def _is_ahead(self, batch: Batch, size: int) -> bool:
+        """Whether the batch had room to spare, and is small or all that its queue has. A backlog gets no pause."""
+        events, taken = count_of(batch.blocks), size_of(batch.blocks)
+        if events >= self._health.settings.batch.max_events or taken >= size // 2:
+            return False
+        return taken < SMALL_BATCH or events >= sum(lane.index.events for lane in self._queue.lanes.values())
 
     def _take(self, size: int) -> Batch | None:
         """Take a probe while only other events can show whether the receiver takes any, and otherwise a batch."""
