@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -164,10 +164,10 @@ def _encoded(shared: object) -> msgspec.Raw | None:
     return msgspec.Raw(msgspec.json.encode(shared)) if shared else None
 
 
-def _pairs(pairs: Iterable[Any]) -> dict[str, Any]:
+def _pairs(pairs: Sequence[Any]) -> dict[str, Any]:
     """Most values are text or whole numbers, and reading those is quicker than asking which kind a value is."""
     found = {}
-    for pair in pairs:
+    for pair in pairs[:]:  # The library ends a loop over its own list with an exception, which costs more.
         holder = pair.value
         found[pair.key] = holder.string_value or holder.int_value or _value(holder)
     return found
