@@ -30,7 +30,7 @@ def on_disk(senders: int, python: Python, processes: Processes) -> Sample:
 def on_s3(senders: int, python: Python, processes: Processes) -> Sample:
     with distant_minio() as delay, Sink() as sink:
         node = start_node(processes, sink, python=python, store=store_behind(delay))
-        return end_to_end(node, sink, lambda: 1000 * wrk(processes, node.url, 1000, senders).requests)
+        return end_to_end(node, sink, lambda: 1000 * wrk(processes, node.url, 1000, senders, SECONDS).requests)
 
 
 async def post_at_random(url: str, body: bytes) -> list[float]:
