@@ -128,8 +128,8 @@ async def test_a_body_is_charged_at_its_decompressed_size_until_it_is_safe(tmp_p
     async with node(tmp_path, endpoint) as relay:
         memory, queue = relay.node.context.memory, relay.node.queues["out"]
 
-        async def write(*arguments, write=queue.write):
-            dropped = await write(*arguments)
+        async def write(*arguments, write=queue.write, **options):
+            dropped = await write(*arguments, **options)
             charges.append(memory.receiving.used - http_body.REQUEST_OVERHEAD)
             return dropped
 

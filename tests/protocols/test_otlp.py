@@ -198,11 +198,11 @@ async def test_a_pump_goes_on_from_where_a_large_export_failed(tmp_path, post, e
         queue, writes = relay.destinations["web"].queue, []
         write = queue.write
 
-        async def flaky(*arguments):
+        async def flaky(*arguments, **options):
             writes.append(None)
             if len(writes) == failing_write:
                 raise StoreUnavailable("not now")
-            return await write(*arguments)
+            return await write(*arguments, **options)
 
         queue.write = flaky
         assert (await post(relay, "logs", logs(*texts, resource="r" * 2 * KB)))[0] == 200
