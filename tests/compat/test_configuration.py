@@ -83,7 +83,10 @@ def test_every_key_takes_its_default_and_its_choices(processes):
 def test_every_key_has_the_same_default():
     old, new = manual.keys(release1.source()), manual.keys(release1.REPOSITORY)
     optional = [(path, setting.default) for path, setting in old.items() if setting.default != "required"]
-    assert_kept(optional, [(path, setting.default) for path, setting in new.items()])
+    defaults = {path: setting.default for path, setting in new.items()}
+    # The one planned change, which docs/upgrading.md lists: `auto` is still 1 MB, except on an object store.
+    grown = {path for path in defaults if path.endswith(".queue.segment_size") and defaults[path] == "`auto`"}
+    assert_kept(optional, [(path, "`1MB`" if path in grown else default) for path, default in defaults.items()])
 
 
 def test_the_manuals_configurations_are_valid(processes):
