@@ -19,13 +19,15 @@ class Audit:
 
     def __init__(self, scenario, seed):
         self.scenario, self.world = scenario, scenario.world
-        self._segments = {}
+        self._segments, self._lease_names = {}, set()
         self._put, self.world.backend.put = self.world.backend.put, self.put
         self._store = Store(self.world.backend, Inline(), Inline(), random.Random(seed))
         self._midway = self.world.outside(self._look_after(random.Random(seed).uniform(3, 40)))
 
     def put(self, key, parts):
         self._put(key, parts)
+        if key.startswith("nodes/"):
+            self._lease_names.add(key)
         if key.startswith("lanes/") and key.endswith(".seg"):
             self._segments[key] = self.world.backend.objects[key].body
 
@@ -113,7 +115,7 @@ class Audit:
     def _exact_figures_hold(self, out):
         """A receiver may have kept an event without saying so, which may then be cleared or dropped."""
         world = self.world
-        if self._a_record_found_no_room():
+        if self._a_record_found_no_room() or self._a_node_died_before_joining():
             return
         queued, arrived = set(world.queued("out")), set(world.receiver.events)
         if "queue" not in self.scenario.source:
@@ -122,6 +124,11 @@ class Audit:
             assert out.accepted >= len(acknowledged) and out.queued == len(queued), out
             assert out.delivered >= len(acknowledged & arrived - queued) - out.dropped - out.cleared, out
             assert out.dead + out.dropped + out.cleared >= len(gone), out
+
+    def _a_node_died_before_joining(self):
+        """One that started in an outage may pass events through, and be killed before it has written anything."""
+        names = " ".join(self._lease_names)
+        return any(x.killed and x.node and x.node.context.run not in names for x in self.world.processes)
 
     def _a_record_found_no_room(self):
         """Nothing can show that a run existed, if it left neither a record nor a segment."""

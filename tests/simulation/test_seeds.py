@@ -10,6 +10,7 @@ from tests.simulation.run import simulate
 REGRESSIONS = [
     2,  # One event gets "busy" beside halves that get 413, which must not pass for an overload for ever.
     345,  # A run stores given-up writes again, both copies land, and it is killed before its lease says so.
+    6951,  # Two nodes start in an outage, pass events through, and are killed before they can write a lease.
 ]
 
 
