@@ -106,11 +106,11 @@ class Batch:
             self._on_close()  # Events may have been finished since.
 
     def _may_be_second_write(self, block: Block) -> bool:
-        """Whether its writer had given its events ids in this queue before, in a write or a direct send that failed."""
+        """Whether its events had ids in this queue before it was written, as after a failed write or a move."""
         prefix = id_prefix(self.lane.id.queue, block.run)
         return (
             block.origin is not None
-            and block.origin.prefix.startswith(prefix)
+            and block.origin.prefix.startswith(prefix.partition(block.run)[0])
             and block.origin != Origin(prefix, block.first)
         )
 
