@@ -3,6 +3,7 @@
 import asyncio
 import random
 
+from sharedpq.base.tasks import monotonic
 from sharedpq.base.threads import Inline
 from sharedpq.format.names import parse_name
 from sharedpq.format.segment import decode
@@ -25,11 +26,16 @@ class Audit:
         self._midway = self.world.outside(self._look_after(random.Random(seed).uniform(3, 40)))
 
     def put(self, key, parts):
+        is_late = key in self.world.late_keys and key not in self.world.backend.objects
         self._put(key, parts)
         if key.startswith("nodes/"):
             self._lease_names.add(key)
         if key.startswith("lanes/") and key.endswith(".seg"):
-            self._segments[key] = self.world.backend.objects[key].body
+            body = self.world.backend.objects[key].body
+            for block in decode(parse_name(key.rpartition("/")[2]), body).blocks if is_late else ():
+                unsent = set(block.events()) - set(self.world.receiver.events)
+                self.world.landed_late.update(dict.fromkeys(unsent, monotonic()))
+            self._segments[key] = body
 
     async def close(self):
         """Check the fleet when it is idle, and again when it has stopped."""

@@ -61,7 +61,8 @@ def senders_keep_their_order(scenario):
     """A request first arrives in order, and after every one that its node had answered before it was sent.
 
     This holds for events that pass the queue by too. Requests that wait at the same time have no order. A write that
-    was given up may land, and be sent early while its sender still waits, if it comes again in its turn.
+    was given up may land, and be sent early while its sender still waits, if it comes again in its turn. One that
+    lands after the answer may be out of place.
     """
     world, places, last_places = scenario.world, {}, {}
     answered_at = {event: answer.at for answer in world.answered for event in answer.events}
@@ -71,6 +72,7 @@ def senders_keep_their_order(scenario):
     earlier = defaultdict(lambda: [(-1.0, -1)])  # By node: each answer's time, and the latest place up to then.
     for process, events, sent_at, at in world.answered:
         arrived = [event for event in events if event in places and event not in scenario.clearable]
+        arrived = [event for event in arrived if world.landed_late.get(event, at) <= at]
         found = [places[event] for event in arrived]
         is_in_order = arrived in (sorted(arrived, key=places.get), sorted(arrived, key=last_places.get))
         assert is_in_order, f"the request that began with {events[0]} arrived out of order"

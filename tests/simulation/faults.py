@@ -85,5 +85,6 @@ class Faults:
     async def _later(self, call, delay):
         self.world.last_write_at = max(self.world.last_write_at, monotonic() + delay)
         await asyncio.sleep(delay)
+        self.world.late_keys.add(call.key)
         with contextlib.suppress(StoreUnavailable):
             call.perform()

@@ -92,6 +92,7 @@ class Scenario:
         world.receiver.refuses = lambda event: event.endswith(b"!")
         self.oddities = Oddities(world.receiver, rng, may_repeat=depth >= 2)
         world.short_reads = world.last_write_at = world.slow_until = 0
+        world.late_keys, world.landed_late = set(), {}  # When each event landed, if a late write put it in the store.
         self.side = world.new_backend("memory://side")
         self.sent = {}  # Each event, with the process that it was sent to.
         self.clearable = set()  # The events that an operator has asked to clear.

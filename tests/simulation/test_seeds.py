@@ -11,6 +11,8 @@ REGRESSIONS = [
     2,  # One event gets "busy" beside halves that get 413, which must not pass for an overload for ever.
     345,  # A run stores given-up writes again, both copies land, and it is killed before its lease says so.
     6951,  # Two nodes start in an outage, pass events through, and are killed before they can write a lease.
+    8096,  # A run moves blocked events and is killed. Its adopter moves both copies again, and delivers both.
+    9966,  # A write that was given up and made again lands after its node has stopped.
 ]
 
 
