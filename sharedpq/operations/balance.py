@@ -138,9 +138,10 @@ class Balance:
         dead_cleared = sum(entry.events for entry in self._entries("deadclear"))
         incoming = self._accepted + self._replayed + self._earlier
         outgoing = self._delivered + self._queued + dead + dropped + self._damaged + self._cleared - self._twice
-        doubts = self._doubts | (self._explain_difference() if incoming != outgoing else set())
+        doubts = self._doubts | (self._explain_difference(incoming - outgoing) if incoming != outgoing else set())
         # Only a writer knows which of its writes it made again, and one that crashed may not have said.
-        copies = sum(run.offsets.copies for run in self._runs) if Doubt.CRASH in doubts else 0
+        may_count_twice = Doubt.CRASH in doubts or outgoing > incoming
+        copies = sum(run.offsets.copies for run in self._runs) if may_count_twice else 0
         return Account(
             self._name,
             self._accepted,
@@ -171,10 +172,14 @@ class Balance:
             damaged_segments=damaged_segments,
         )
 
-    def _explain_difference(self) -> set[Doubt]:
+    def _explain_difference(self, difference: int) -> set[Doubt]:
         """With every run's last totals, a difference of zero shows that no event was counted twice."""
         causes = {
             Doubt.MIGRATION: self._evidence.is_migrated,
+            # A move that fails in part leaves copies of events that are still in their old place too.
+            Doubt.LATE_WRITE: difference < 0
+            and any(run.offsets.failed for run in self._runs)
+            and any(run.offsets.copies for run in self._runs),
             Doubt.NO_OFFSETS: any(run.lacks_offsets for run in self._runs)
             or any(entry.events and not entry.offsets for entry in self._entries("clear", "damage")),
             Doubt.SCATTERED: any(ranges.forgotten for ranges in self._all_ranges())

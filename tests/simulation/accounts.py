@@ -116,7 +116,8 @@ class Audit:
         assert account.difference == account.incoming - account.outgoing
         assert account.exact == (not account.doubts) and not (account.exact and account.difference), account
         if not {"scattered", "no_offsets"} & set(account.doubts):
-            assert account.difference >= 0, f"more came out than went in: {account}"
+            twice = account.delivered - account.delivered_at_least if "late_write" in account.doubts else 0
+            assert account.difference >= -twice, f"more came out than went in: {account}"
 
     def _exact_figures_hold(self, out):
         """A receiver may have kept an event without saying so, which may then be cleared or dropped."""

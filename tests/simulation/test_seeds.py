@@ -13,6 +13,7 @@ REGRESSIONS = [
     6951,  # Two nodes start in an outage, pass events through, and are killed before they can write a lease.
     8096,  # A run moves blocked events and is killed. Its adopter moves both copies again, and delivers both.
     9966,  # A write that was given up and made again lands after its node has stopped.
+    13596,  # A move of blocked events fails in part, so some are delivered from both places.
 ]
 
 
