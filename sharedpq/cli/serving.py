@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import sys
 from collections.abc import Coroutine
 from typing import Any
 
@@ -116,8 +115,6 @@ async def start_relay(relay: Relay, stack: contextlib.AsyncExitStack, *, workers
     # Requests in flight are many small objects that die young. Looking for cycles among them is wasted.
     gc.freeze()
     gc.set_threshold(20_000)
-    # A write needs the interpreter's lock again after each of its ten system calls. By default each may wait 5 ms.
-    sys.setswitchinterval(0.0002)
     if relay.node.worker_of in (None, relay.node.id):
         run_until_stop(release_former_workers(relay.node, workers), stack, relay.node.context.tasks)
 
