@@ -11,11 +11,11 @@ _FENCE = b"\nnull null\n"
 _ESCAPE = re.compile(rb"\\(?:u(?:d[89ab]..\\ud[c-f]..|(d[89a-f]..))|.)", re.IGNORECASE)
 
 
-class _AnyObject(msgspec.Struct, gc=False):
-    pass
+class AnyObject(msgspec.Struct, gc=False):
+    """Decodes any JSON object, and keeps nothing of it."""
 
 
-_DECODER = msgspec.json.Decoder(_AnyObject | None)
+_DECODER = msgspec.json.Decoder(AnyObject | None)
 
 
 def is_utf8(data: bytes) -> bool:
@@ -53,7 +53,7 @@ def without_lone_surrogates(text: bytes) -> bytes:
     return _ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], text)
 
 
-def _values(data: bytes) -> list[_AnyObject | None]:
+def _values(data: bytes) -> list[AnyObject | None]:
     try:
         return _DECODER.decode_lines(data) if is_utf8(data) else []
     except MALFORMED:

@@ -14,7 +14,7 @@ from sharedpq.payload.body import parse_json, parse_lines
 from sharedpq.payload.formats import added_fields, json_objects
 from sharedpq.payload.hec_envelopes import ENVELOPE_KEYS, METADATA, holds_envelopes, members_of, request_of
 from sharedpq.payload.invalid import Sorter, sift_json
-from sharedpq.payload.json_objects import MALFORMED, is_object, is_utf8
+from sharedpq.payload.json_objects import MALFORMED, AnyObject, is_object, is_utf8
 from sharedpq.payload.lines import BadInput, TooLarge
 from sharedpq.routing.fields import Fields
 from sharedpq.routing.templates import Template
@@ -37,15 +37,11 @@ _EMPTY = (b"null", b'""')
 _RAW_EMPTY = tuple(map(msgspec.Raw, _EMPTY))
 
 
-class _AnyObject(msgspec.Struct, gc=False):
-    pass
-
-
 class _Usual(msgspec.Struct, gc=False):
     """An envelope of this shape has no fault, unless its event is blank."""
 
     event: msgspec.Raw
-    fields: _AnyObject | None = None
+    fields: AnyObject | None = None
 
 
 _USUAL, _MEMBERS = msgspec.json.Decoder(_Usual), msgspec.json.Decoder(dict[str, msgspec.Raw])
