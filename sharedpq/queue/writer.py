@@ -131,6 +131,7 @@ class Writer:
                 raise StoreUnavailable(str(pending.error))
 
     def reconfigure(self, settings: QueueSettings) -> None:
+        """Copy the values, since the settings work most of them out anew each time, and every request needs them."""
         self._codec, self._interval = settings.codec, settings.flush_interval or 0
         self._follows_senders, self._buffer_size = settings.follows_senders, settings.buffer_size
         self._usual_size, self._grown_size = settings.usual_segment_size, settings.grown_segment_size
