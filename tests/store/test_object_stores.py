@@ -87,15 +87,10 @@ def test_a_folder_marker_is_not_listed(backend, server):
     assert backend.page("lanes", "", None, None).names == ["one"]
 
 
-@pytest.mark.parametrize("code", ["InvalidRequest", "MissingContentMD5"])
-def test_a_bucket_with_object_lock_gets_the_checksum_that_it_needs_and_no_other(backend, server, code):
-    server.answer = lambda request: Reply() if "Content-MD5" in request.headers else error(400, code)
-    backend.put("one", [b"x"])
-    server.requests.clear()
-    backend.put("two", [b"a", b"bc"])
-    [request] = server.requests
-    assert request.headers["Content-MD5"] == "kAFQmDzST7DWlj99KOF/cg=="
-    assert not [name for name in request.headers if "checksum" in name.lower()]
+def test_a_put_carries_the_checksum_that_object_lock_needs_and_no_other(backend, server):
+    backend.put("one", [b"a", b"bc"])
+    assert server.requests[0].headers["Content-MD5"] == "kAFQmDzST7DWlj99KOF/cg=="
+    assert not [name for name in server.requests[0].headers if "checksum" in name.lower()]
 
 
 @pytest.mark.parametrize(("confirmed", "flaws"), [("AES256", 0), ("aws:kms", 1), (None, 1)])

@@ -1,6 +1,5 @@
 """What only the boto3 backend does."""
 
-import hashlib
 import time
 import uuid
 
@@ -85,22 +84,6 @@ def test_a_server_that_rejects_bulk_deletes_gets_single_ones_from_then_on(backen
     backend.delete(["c", "d"])
     assert server.methods() == ["POST"] + ["DELETE"] * 4
     assert {request.path for request in server.requests[1:]} == {f"/bucket/pq/{key}" for key in "abcd"}
-
-
-def test_a_put_is_hashed_once_and_the_server_can_check_it(backend, server):
-    backend.put("one", [b"a", b"bc"])
-    [request] = server.requests
-    assert request.headers["X-Amz-Content-SHA256"] == hashlib.sha256(b"abc").hexdigest()
-    assert "Content-MD5" not in request.headers
-
-
-def test_a_put_that_is_refused_with_a_checksum_too_fails_and_changes_nothing(backend, server):
-    server.always(error(400, "InvalidArgument", "no such key of KMS"))
-    with pytest.raises(PermanentFailure, match="no such key of KMS"):
-        backend.put("one", [b"x"])
-    server.always(Reply())
-    backend.put("one", [b"x"])
-    assert ["Content-MD5" in request.headers for request in server.requests] == [False, True, False]
 
 
 def test_a_directory_bucket_is_listed_whole_and_sorted(server):

@@ -131,7 +131,6 @@ class S3Backend:
         self._clock = StampClock(CLOCK_FRESH_SECONDS)
         self._is_directory_bucket = is_directory_bucket(self._bucket)
         self._deletes_in_bulk = True
-        self._needs_checksum = False
         self._flaws: list[Flaw] = []
 
     def prepare(self, folders: Sequence[str]) -> None:
@@ -140,7 +139,8 @@ class S3Backend:
     def put(self, key: str, parts: Sequence[bytes]) -> None:
         body, encryption = b"".join(parts), self._options.encryption()
         with self._explaining("write", key):
-            reply = self._put_object(body, Key=self._prefix + key, **encryption)
+            checksum = checksum_of(body, self._bucket)
+            reply = self._request("put_object", Key=self._prefix + key, Body=body, **checksum, **encryption)
         if "ETag" not in reply:  # A web server at a mistaken address may answer 200 to anything.
             raise PermanentFailure(self._message("write", key, "the endpoint did not answer as S3 does"))
         self._flaws = encryption_flaws(self.url, encryption, reply)
@@ -239,18 +239,6 @@ class S3Backend:
         keys += [entry["Prefix"] for entry in reply.get("CommonPrefixes", [])]
         return Page([key[len(prefix) :].removesuffix("/") for key in keys], token)
 
-    def _put_object(self, body: bytes, **arguments: str) -> dict[str, Any]:
-        """The signature already covers the body, and MD5 is slow. So only a bucket that insists gets a checksum."""
-        if not self._needs_checksum:
-            try:
-                return self._request("put_object", Body=body, **arguments)
-            except exceptions.ClientError as error:
-                if not _rejects_form(error):
-                    raise
-        reply = self._request("put_object", Body=body, **checksum_of(body, self._bucket), **arguments)
-        self._needs_checksum = True
-        return reply
-
     def _delete_one(self, key: str) -> None:
         with contextlib.suppress(Missing), self._explaining("delete", key):
             self._request("delete_object", Key=self._prefix + key)
@@ -262,7 +250,8 @@ class S3Backend:
             try:
                 reply = self._request("delete_objects", Delete={"Objects": objects, "Quiet": True})
             except exceptions.ClientError as error:
-                if _rejects_form(error):
+                says_nothing = code_of(error) in ("RequestTimeout", *STALE_CREDENTIALS)
+                if status_of(error) in (400, 405, 411, 501) and not says_nothing:
                     return False
                 raise
         for failure in reply.get("Errors", []):  # Failures of single keys come in a reply with status 200.
@@ -298,11 +287,6 @@ class S3Backend:
 
 def is_directory_bucket(bucket: str) -> bool:
     return bucket.endswith(("--x-s3", "--xa-s3"))
-
-
-def _rejects_form(error: exceptions.ClientError) -> bool:
-    """Whether the request might succeed in another form. Servers differ in how they say so."""
-    return status_of(error) in (400, 405, 411, 501) and code_of(error) not in ("RequestTimeout", *STALE_CREDENTIALS)
 
 
 def _is_endpoint(url: str) -> bool:
