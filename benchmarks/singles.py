@@ -1,9 +1,12 @@
-"""One event a request on 64 connections, beside a handler that does nothing."""
+"""One event a request on 64 connections, beside release 1 and a handler that does nothing."""
+
+from functools import partial
 
 from benchmarks.measure import Row, Sample, cpu_seconds, megabytes
 from benchmarks.relay import SYNCED, Load, end_to_end, start_node, wrk
 from benchmarks.sink import Sink
-from tests.support.processes import Processes, wait_until
+from tests.support import release1
+from tests.support.processes import CURRENT, Processes, Python, wait_until
 
 CONNECTIONS = 64
 BARE = """
@@ -23,7 +26,7 @@ uvloop.run(main())
 """
 
 
-def relay(processes: Processes) -> Sample:
+def relay(python: Python, processes: Processes) -> Sample:
     loads: list[Load] = []
 
     def send() -> int:
@@ -31,7 +34,7 @@ def relay(processes: Processes) -> Sample:
         return loads[0].requests
 
     with Sink() as sink:
-        node = start_node(processes, sink)
+        node = start_node(processes, sink, python=python)
         return end_to_end(node, sink, send)._replace(extra={"p99, ms": loads[0].p99})
 
 
@@ -46,6 +49,7 @@ def bare(processes: Processes) -> Sample:
 
 def rows() -> list[Row]:
     return [
-        Row("sharedpq", "events/s", relay, SYNCED),
+        Row("sharedpq", "events/s", partial(relay, CURRENT), SYNCED),
+        Row("Release 1", "events/s", partial(relay, release1.python()), SYNCED),
         Row("A bare aiohttp handler on uvloop", "events/s", bare, "None: it keeps nothing"),
     ]
