@@ -11,7 +11,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-
 help:
 	@echo 'make run           start a node; pass options with ARGS="..."'
 	@echo 'make demo          watch a fleet recover from a crash'
-	@echo 'make test          run the tests, on a directory and on LocalStack; takes ARGS too'
+	@echo 'make test          run the quick tests, on a directory and on LocalStack; ARGS="-m slow" runs the slow ones'
 	@echo 'make test-compat   test against release 1, installed from the history; needs git and curl'
 	@echo 'make test-install  install from a wheel and from a git URL, and run the demo; needs git'
 	@echo 'make test-system   run the slow tests, and those with real Prometheus, Chromium and more; needs .ci/packages.txt'

@@ -30,6 +30,7 @@ def pytest_collection_finish() -> None:
     """The modules and the thousands of collected tests stay for good, and each full collection would walk them all."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # As in a running node.
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,12 @@
 
 import signal
 
+import pytest
+
 from tests.e2e.lines import assert_arrives, numbered
 from tests.support.processes import wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_failing_destination_shows_in_the_status_and_fails_no_probe(fleet, receiver):

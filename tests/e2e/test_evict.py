@@ -3,9 +3,12 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.e2e.lines import assert_arrives, numbered
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
 SETTINGS = {"node": {"heartbeat_interval": "0.3s"}, "orphans": {"threshold": "1h", "scan_interval": "1h"}}
 
 

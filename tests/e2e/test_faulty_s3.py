@@ -12,6 +12,7 @@ from tests.support import s3
 from tests.support.fault_proxy import forward, lose_reply, refuse, reset, spare_one_key, truncate
 from tests.support.processes import Fleet, wait_until
 
+pytestmark = pytest.mark.slow
 # Each of `padded`'s lines fills a segment.
 SMALL_SEGMENTS = {"out": {"queue": {"segment_size": 100}}}
 BLOCKING = {"out": {"queue": {"when_store_fails": "block"}}}
@@ -109,7 +110,6 @@ def test_a_key_that_a_bulk_delete_spares_is_reported_and_deleted_later(fleet, pr
     assert receiver.lines == lines
 
 
-@pytest.mark.slow
 def test_a_lane_of_more_than_a_thousand_keys_is_taken_up_whole(fleet, proxy, receiver):
     fleet.configure(destinations=SMALL_SEGMENTS, node={"heartbeat_interval": "10s"}, orphans={"threshold": "1h"})
     first = fleet.start("a")
@@ -160,7 +160,6 @@ def age_in_store(put):
     return (parsedate_to_datetime(times["date"]) - parsedate_to_datetime(times["last-modified"])).total_seconds()
 
 
-@pytest.mark.slow
 def test_after_an_outage_longer_than_the_threshold_only_the_dead_nodes_lane_is_adopted(fleet, proxy, receiver):
     threshold = 4.5
     fleet.configure(

@@ -7,9 +7,10 @@ import pytest
 from tests.e2e.lines import assert_arrives, numbered
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("ending", ["off", "window"])
-@pytest.mark.slow
 def test_nothing_is_reassigned_until_maintenance_ends(fleet, receiver, ending):
     receiver.down()
     survivor, victim = fleet.start_all("ab")

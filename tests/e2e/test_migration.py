@@ -8,6 +8,7 @@ import pytest
 from tests.support import s3
 from tests.support.processes import Fleet, wait_until
 
+pytestmark = pytest.mark.slow
 LINES = [b"line %d" % number for number in range(3000)]
 # The command, killed outright just after its Nth change to either store.
 KILLED_AT = """
@@ -49,7 +50,6 @@ def peek(processes, url):
 
 
 @pytest.mark.parametrize("kinds", [("directory", "s3"), ("s3", "directory")], ids="-to-".join)
-@pytest.mark.slow
 def test_migration_is_killed_at_every_step_and_keeps_every_event_and_id(stores, processes, receiver, kinds):
     source, target = (stores[kind] for kind in kinds)
     fill(Fleet(processes, source, receiver.url), receiver)

@@ -9,6 +9,7 @@ import pytest
 from tests.support.processes import wait_until
 from tests.support.receiver import Reply
 
+pytestmark = pytest.mark.slow
 LINES = [(b"line %d" % number).ljust(1023) for number in range(900)]
 
 
@@ -16,7 +17,6 @@ def account(fleet):
     return json.loads(fleet.run("history", "--json").stdout)["queues"][0]
 
 
-@pytest.mark.slow
 def test_history_and_status_agree_with_the_sender_and_the_receiver(fleet, receiver):
     receiver.down()
     fleet.configure(destinations={"out": {"queue": {"max_size": "300KB", "when_full": "drop_new"}}})
@@ -42,7 +42,6 @@ def test_history_and_status_agree_with_the_sender_and_the_receiver(fleet, receiv
     )
 
 
-@pytest.mark.slow
 def test_peek_consumes_nothing_and_clear_asks_first(fleet):
     fleet.run("put", "out", stdin=b"one\ntwo\nthree\n")
     fleet.run("put", "kept", stdin=b"kept\n")

@@ -4,8 +4,12 @@ import gzip
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import wait_until
 from tests.support.receiver import Reply
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_misspelt_queue_is_answered_with_the_real_names(fleet):

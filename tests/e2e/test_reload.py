@@ -18,6 +18,7 @@ from tests.support.receiver import Receiver
 from tests.support.steady_load import SteadyLoad
 from tests.support.workers import kill_worker, running_in_group, worker_pids
 
+pytestmark = pytest.mark.slow
 WORKERS = pytest.mark.parametrize("workers", [1, 2])
 ANY_PORT = "127.0.0.1:0"
 
@@ -44,16 +45,13 @@ def variants(config, receiver, copy):
     ]
 
 
-@pytest.mark.parametrize(
-    ("workers", "reloads"),
-    [(1, 10), pytest.param(1, 100, marks=pytest.mark.slow), pytest.param(2, 100, marks=pytest.mark.slow)],
-)
-def test_reloads_under_load_refuse_lose_and_leak_nothing(local_fleet, receiver, workers, reloads):
+@WORKERS
+def test_reloads_under_load_refuse_lose_and_leak_nothing(local_fleet, receiver, workers):
     local_fleet.configure(node={"workers": workers})
     node, found = local_fleet.start("a"), []
     with Receiver() as copy, SteadyLoad(node.url, "a") as load:
         configs = variants(local_fleet.config, receiver, copy)
-        for count in (len(configs), reloads):
+        for count in (len(configs), 100):
             for number in range(count):
                 answers = len(load.answers)
                 assert node.reload(configs[number % len(configs)]).fields["event"] == "reloaded"
@@ -65,7 +63,7 @@ def test_reloads_under_load_refuse_lose_and_leak_nothing(local_fleet, receiver, 
     assert len(receiver.lines) == sum(map(len, load.acknowledged))
     (files, threads, memory), after = found
     assert after[0] <= files + 10 * workers and after[1] <= threads + 8 * workers and after[2] <= memory + 10 * workers
-    assert f'sharedpq_reloads_total{{result="succeeded"}} {reloads + len(configs)}' in node.admin("/metrics").text
+    assert f'sharedpq_reloads_total{{result="succeeded"}} {100 + len(configs)}' in node.admin("/metrics").text
     assert node.stop() == 0
 
 
@@ -188,7 +186,7 @@ def swap(folder, **files):
     (folder / "..new").replace(folder / "..data")
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@WORKERS
 def test_secrets_are_taken_when_their_files_change(local_fleet, receiver, workers, tmp_path):
     folder = tmp_path / "secret"
     swap(folder, intake="in-one\n", out="out-one\n", kept="kept-one\n")
@@ -212,7 +210,6 @@ def test_secrets_are_taken_when_their_files_change(local_fleet, receiver, worker
     assert not any(secret in node.stderr for secret in ("-one", "-two"))
 
 
-@pytest.mark.slow
 def test_an_invalid_secret_keeps_its_old_value_and_holds_up_no_other(local_fleet, receiver, tmp_path):
     swap(folder := tmp_path / "secret", url=receiver.url, out="out-one")
     local_fleet.configure(

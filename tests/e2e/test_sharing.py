@@ -1,7 +1,10 @@
 """Programs that use the library share backlogs, each in its own process."""
 
+import pytest
+
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
 OPEN = """
 import sys, time, sharedpq, sharedpq.aio
 url, name = sys.argv[1:3]

@@ -8,6 +8,8 @@ import pytest
 from tests.support.processes import wait_until
 from tests.support.receiver import Receiver
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_webhook_is_retried_and_hears_of_an_outage_and_its_end(local_fleet, receiver):
     with Receiver() as webhook:

@@ -14,7 +14,7 @@ from tests.e2e.lines import numbered
 from tests.support.processes import Node, wait_until
 from tests.support.workers import kill_worker, running_in_group, worker_pids
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")]
 TWO = {"workers": 2}
 
 

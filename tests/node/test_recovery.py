@@ -322,6 +322,7 @@ async def test_a_fleet_scans_about_once_an_interval(world):
 
 
 @simulated
+@pytest.mark.slow
 async def test_a_large_fleet_scans_about_once_an_interval(world):
     world.latency = lambda: world.rng.uniform(0.01, 0.02)
     await asyncio.gather(*(world.start(f"n{number}") for number in range(80)))

@@ -191,6 +191,7 @@ async def test_a_receiver_that_hangs_is_busy(peer):
     assert (await failure_of(peer.keys | {"timeout": 0.5}, event(0))).cause is Cause.BUSY
 
 
+@pytest.mark.slow
 async def test_memory_is_flat_over_a_thousand_failed_attempts(kind, peer, monkeypatch):
     """The attempts are made with no relay, which would take several times as long. The next test covers its part."""
 

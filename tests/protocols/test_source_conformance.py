@@ -177,6 +177,7 @@ async def test_no_secret_is_shown(sender, sink, caplog):
     conformance.assert_no_secret(caplog.text)
 
 
+@pytest.mark.slow
 async def test_memory_is_flat_over_a_thousand_refused_requests(sender, sink):
     sink.become("hung")
     async with relay_between(sender, sink, SMALL_QUEUE, **sender.refusing) as relay:

@@ -150,8 +150,14 @@ SHORTCUTS = {
     ),
     "acknowledging before the write": ((Writer, "wait", do_not_wait), LOST, {"level": "faults"}),
 }
-# Few seeds catch this one, so the search begins at one that is known to.
-FIRST_SEEDS = {"deleting pieces before the packed segment is durable": 74}
+# Few seeds catch these, so the search begins at one that is known to.
+FIRST_SEEDS = {
+    "deleting pieces before the packed segment is durable": 74,
+    "giving a lane up for good after seeing a claim": 22,
+    "taking a vanished segment for delivered": 8,
+    "passing events through before the backlog in memory": 5,
+    "counting offsets from 0 after a reload": 6,
+}
 
 
 @pytest.mark.parametrize("name", SHORTCUTS)
