@@ -70,7 +70,10 @@ test-nfs: .venv/.installed-dev
 test-chart: .venv/.installed-dev
 	tests/rigs/with-kube-api $(BIN)/pytest -m chart tests/chart $(ARGS)
 
+# The cluster's namespace has no network, so the guest's kernel and the image's parts are fetched first.
 test-kubernetes: .venv/.installed-dev
+	tests/rigs/with-nfs true
+	$(BIN)/python -m tests.support.image
 	tests/rigs/with-kube-api tests/rigs/with-kubelet $(BIN)/pytest -m kubernetes tests/kubernetes $(ARGS)
 
 simulate: .venv/.installed-dev

@@ -19,7 +19,7 @@ def _digest(inputs: object) -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
 
 
-def base_folder() -> Path:
+def _base_folder() -> Path:
     """Return the root of a small Debian of this machine's release, with Python and pip."""
     suite = platform.freedesktop_os_release()["VERSION_CODENAME"]
     own = re.findall(r"^(Acquire::(?:Check-|https?::).*);$", _run("apt-config", "dump"), re.MULTILINE)
@@ -41,6 +41,12 @@ def _wheels(python: str) -> Path:
     return cached(f"image/wheels-{python}-{key}", lambda folder: _run(*download, "--dest", folder))
 
 
+def downloads() -> tuple[Path, Path]:
+    """Return the base and the wheels. Only a machine's first call needs a network."""
+    base = _base_folder()
+    return base, _wheels(_run("chroot", base, "/usr/bin/python3", "-V").split()[1])
+
+
 class Image:
     """Builds `localhost/sharedpq` in storage of its own. `root` has its files, and `config` its OCI settings."""
 
@@ -48,8 +54,7 @@ class Image:
 
     def __init__(self, folder: Path) -> None:
         self._storage = [f"--root={folder}/storage", f"--runroot={folder}/run", "--storage-driver=vfs"]
-        base = base_folder()
-        wheels = _wheels(_run("chroot", base, "/usr/bin/python3", "-V").split()[1])
+        base, wheels = downloads()
         container = self.buildah("from", "scratch")
         self.buildah("add", container, base, "/")
         self.buildah("commit", "--rm", container, "localhost/base")
@@ -61,3 +66,7 @@ class Image:
 
     def buildah(self, *arguments: object) -> str:
         return _run("buildah", *self._storage, *arguments)
+
+
+if __name__ == "__main__":
+    downloads()
