@@ -204,14 +204,24 @@ class HttpServer(web.Server):
                 async with secured(sock, tls, _NEEDS_TLS) as stream:
                     await TlsTransport(stream, handler, self._space).run()
             else:
-                own = socket.socket(sock.family, sock.type, fileno=sock.detach())  # The transport closes it.
-                transport, _ = await self._loop.connect_accepted_socket(lambda: handler, own)
+                transport = await self._plain_transport(sock, handler)
                 try:
                     await visit.ended
                 finally:
                     transport.abort()
         finally:
             del self._visits[handler]
+
+    async def _plain_transport(self, sock: socket.socket, handler: web.RequestHandler) -> asyncio.Transport:
+        own = socket.socket(sock.family, sock.type, fileno=sock.detach())  # The transport closes it.
+        try:
+            transport, _ = await self._loop.connect_accepted_socket(lambda: handler, own)
+        except asyncio.CancelledError:
+            # uvloop has closed the transport without telling the handler, which may have a request to answer.
+            handler.force_close()
+            self._loop.call_soon(handler.connection_lost, None)  # aiohttp needs the handler's task to start first.
+            raise
+        return transport
 
     def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
         if visit := self._visits.get(request.protocol):

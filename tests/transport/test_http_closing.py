@@ -1,0 +1,51 @@
+"""An HTTP server that closes while a connection is arriving, on both event loops."""
+
+import asyncio
+import contextlib
+import socket
+
+import pytest
+import uvloop
+from aiohttp import web
+
+from sharedpq.base.tasks import monotonic
+from sharedpq.transport.http_server import HttpServer
+from sharedpq.transport.net import Address
+from tests.support.live import until
+
+TURNS = 20  # Of the event loop. The close begins halfway.
+
+
+async def skip(turns):
+    for _ in range(turns):
+        await asyncio.sleep(0)
+
+
+async def answer(request):
+    return web.Response(text="ready")
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("sent", [b"GET / HTTP/1.1\r\nHost: a\r\n\r\n", b"GET / HT"], ids=["whole", "partial"])
+@pytest.mark.parametrize("others", [0, 1])  # Closing an open connection takes turns, in which the new one goes on.
+def test_a_request_at_any_turn_of_a_close_logs_nothing_and_leaves_nothing(run, sent, others, caplog):
+    async def send_after(turns, sock):
+        await skip(turns)
+        sock.sendall(sent)
+
+    async def main(turns):
+        server = HttpServer(answer, max_connections=2, read_timeout=30)
+        address = await server.listen("the test", Address("127.0.0.1", 0))
+        with contextlib.ExitStack() as sockets:
+            for _ in range(others):
+                sockets.enter_context(socket.create_connection(address)).sendall(sent)
+            await until(lambda: len(server.connections) == others)
+            sending = asyncio.create_task(send_after(turns, sockets.enter_context(socket.create_connection(address))))
+            await skip(TURNS // 2)
+            await server.close(monotonic())
+            await sending
+        await until(lambda: len(asyncio.all_tasks()) == 1 and not server.connections)
+
+    for turns in range(TURNS):
+        run(main(turns))
+    assert caplog.text == ""
