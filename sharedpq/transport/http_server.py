@@ -106,6 +106,7 @@ class HttpServer(web.Server):
         self._tls: ssl.SSLContext | None = None
         self._warnings = Cooldown()
         self._is_closing = False
+        self._is_reading = True
 
     async def listen(
         self, what: str, address: Address, tls: ssl.SSLContext | None = None, *, proxy_protocol: bool = False
@@ -131,6 +132,7 @@ class HttpServer(web.Server):
     async def close(self, deadline: float) -> None:
         """Stop listening and reading, and let the requests in progress end until the deadline."""
         self.stop_listening()
+        self._is_reading = False
         if self._acceptor:
             self.pre_shutdown()
             await self.shutdown(max(0.01, deadline - monotonic()) / 2)  # aiohttp may wait this long twice.
@@ -138,6 +140,8 @@ class HttpServer(web.Server):
 
     def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
+        if not self._is_reading:  # The shutdown has begun without this connection, so nothing would end its request.
+            handler.close()
         if (visit := self._visits.get(handler)) and visit.is_refused:
             transport.write(_BUSY)
             transport.close()

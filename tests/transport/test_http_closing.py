@@ -14,6 +14,7 @@ from sharedpq.transport.net import Address
 from tests.support.live import until
 
 TURNS = 20  # Of the event loop. The close begins halfway.
+QUICK, SLOW = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n", b"GET /slow HTTP/1.1\r\nHost: a\r\n\r\n"
 
 
 async def skip(turns):
@@ -22,11 +23,13 @@ async def skip(turns):
 
 
 async def answer(request):
+    if request.path == "/slow":
+        await asyncio.Event().wait()
     return web.Response(text="ready")
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
-@pytest.mark.parametrize("sent", [b"GET / HTTP/1.1\r\nHost: a\r\n\r\n", b"GET / HT"], ids=["whole", "partial"])
+@pytest.mark.parametrize("sent", [QUICK, SLOW, b"GET / HT"], ids=["quick", "slow", "partial"])
 @pytest.mark.parametrize("others", [0, 1])  # Closing an open connection takes turns, in which the new one goes on.
 def test_a_request_at_any_turn_of_a_close_logs_nothing_and_leaves_nothing(run, sent, others, caplog):
     async def send_after(turns, sock):
@@ -38,7 +41,7 @@ def test_a_request_at_any_turn_of_a_close_logs_nothing_and_leaves_nothing(run, s
         address = await server.listen("the test", Address("127.0.0.1", 0))
         with contextlib.ExitStack() as sockets:
             for _ in range(others):
-                sockets.enter_context(socket.create_connection(address)).sendall(sent)
+                sockets.enter_context(socket.create_connection(address)).sendall(QUICK)
             await until(lambda: len(server.connections) == others)
             sending = asyncio.create_task(send_after(turns, sockets.enter_context(socket.create_connection(address))))
             await skip(TURNS // 2)
