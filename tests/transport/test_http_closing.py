@@ -1,4 +1,4 @@
-"""An HTTP server that closes while a connection is arriving, on both event loops."""
+"""An HTTP server that closes, or times out, while a connection is arriving, on both event loops."""
 
 import asyncio
 import contextlib
@@ -47,6 +47,36 @@ def test_a_request_at_any_turn_of_a_close_logs_nothing_and_leaves_nothing(run, s
             await skip(TURNS // 2)
             await server.close(monotonic())
             await sending
+        await until(lambda: len(asyncio.all_tasks()) == 1 and not server.connections)
+
+    for turns in range(TURNS):
+        run(main(turns))
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_a_request_at_any_turn_of_the_read_timeout_logs_nothing_and_leaves_nothing(run, caplog, monkeypatch):
+    timeouts, real_timeout = [], asyncio.timeout
+
+    def recorded_timeout(delay):
+        timeouts.append(real_timeout(delay))
+        return timeouts[-1]
+
+    monkeypatch.setattr(asyncio, "timeout", recorded_timeout)
+
+    async def main(turns):
+        server = HttpServer(answer, max_connections=2, read_timeout=30)
+        address = await server.listen("the test", Address("127.0.0.1", 0))
+        timeouts.clear()
+        with socket.create_connection(address) as sock:
+            sock.sendall(QUICK)
+            async with real_timeout(30):
+                while not timeouts:  # `until` would let many turns pass.
+                    await skip(1)
+            await skip(turns)
+            timeouts[0].reschedule(0)
+            await skip(TURNS)
+        await server.close(monotonic())
         await until(lambda: len(asyncio.all_tasks()) == 1 and not server.connections)
 
     for turns in range(TURNS):
