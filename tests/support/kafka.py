@@ -6,6 +6,7 @@ idempotent producer twice. Run as a program, this file is the cluster: it takes 
 
 import ctypes
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -61,7 +62,9 @@ class MockKafka:
         self._process.stdout.readline()
 
     def cut_off(self):
+        """Wait for the stop too: the brokers' thread goes on answering until the main thread has taken the signal."""
         self._process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def resume(self):
         self._process.send_signal(signal.SIGCONT)
