@@ -65,7 +65,8 @@ class Admission:
                     await self._gate.changed.wait(monotonic() + POLL_INTERVAL / 2)
                 return reservation
         except TimeoutError:
-            if cause := self._fullness(size) or first_cause:
+            # A request that would fit may have waited behind one that does not.
+            if cause := self._fullness(max(size, self._blocked_size)) or first_cause:
                 raise QueueFull(f"queue {self._lane.id.queue} is full: {self._explain(cause)}") from None
             raise StoreUnavailable(f"{self._context.store.url} is not keeping up with the writes") from None
         finally:

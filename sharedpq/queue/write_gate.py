@@ -1,11 +1,13 @@
 """Whether the store takes new events. All of a node's queues share one gate."""
 
+import logging
 from collections.abc import Callable
 
 from sharedpq.base.errors import Error
-from sharedpq.base.tasks import Signal, monotonic
+from sharedpq.base.tasks import Cooldown, Signal, monotonic
 from sharedpq.store.contract import NoSpace
 
+log = logging.getLogger("sharedpq")
 RETRY_AFTER = 1.0
 
 
@@ -30,6 +32,7 @@ class WriteGate:
         self._beat_failed = self._write_failed = False
         self._written_at = float("-inf")  # When the last write ended, well or not.
         self._observers: dict[Callable[[], None], None] = {}
+        self._warnings = Cooldown()
         self.headroom_spent = Signal()
         self.changed = Signal()  # Whoever waits for room, in the store or in any queue, should look again.
 
@@ -57,7 +60,15 @@ class WriteGate:
 
     def note_write(self, error: Error | None) -> None:
         self.write_error, self._write_failed, self._written_at = error, is_outage(error), monotonic()
+        if error:
+            self.log_failure(error)
         self._update()
+
+    def log_failure(self, error: Error) -> None:
+        """Say why events were not stored. Senders are not told, and the failure may end before any alert sees it."""
+        # A heartbeat that fails has logged its own cause.
+        if not self._beat_failed and self._warnings.allows():
+            log.warning("a write to the store failed: %s", error)
 
     def note_heartbeat(self, error: Error | None) -> None:
         self._beat_failed = is_outage(error)

@@ -51,10 +51,14 @@ class SourceIntake:
         if not blocks:
             return Receipt(0, 0)
         blocks = self._described(blocks, attributes)
-        if self._source_queue:
-            with self._source_queue.entry(blocks) as entry:
-                return await self._source_queue.accept(entry, timeout)
-        return await self._route.send(blocks, timeout)
+        try:
+            if self._source_queue:
+                with self._source_queue.entry(blocks) as entry:
+                    return await self._source_queue.accept(entry, timeout)
+            return await self._route.send(blocks, timeout)
+        except StoreUnavailable as error:
+            self._context.write_gate.log_failure(error)  # The store may be only slow, and then no put fails.
+            raise
 
     async def retry_until_stored(self, blocks: Sequence[Block], *, is_answered: bool = False) -> None:
         # Each attempt resumes the last, so no destination gets the events twice.
@@ -75,7 +79,11 @@ class SourceIntake:
         gate.spend(size_of(blocks) * len(self._first_queues))
         letters = self._invalid_ids.apply(self._described(blocks, attributes))
         for queue, own in await run_if_large(self.cpu, size_of(letters), JUDGED_INLINE, self._homes, letters):
-            await queue.dead.write(own)
+            try:
+                await queue.dead.write(own)
+            except StoreUnavailable as error:
+                gate.log_failure(error)
+                raise
             queue.totals.count_accepted(count_of(own), size_of(own))
             queue.totals.count_dead(count_of(own), size_of(own))
 
