@@ -24,8 +24,8 @@ def test_release_1_is_never_lent_to_and_overlooks_the_loans(fleet, receiver):
     old.wait_for("started")
     lines = numbered("owner", 20 * A_SECOND)
     begin_to_lend(receiver, owner, borrower, lines)
+    borrowers = {key.split("~")[3] for key in wait_until(lambda: loans(fleet), "a loan")}
     own = old.send(numbered("old", 50))
-    borrowers = set()
 
     def is_delivered():
         borrowers.update(key.split("~")[3] for key in loans(fleet))

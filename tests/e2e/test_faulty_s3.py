@@ -142,7 +142,7 @@ def test_expired_credentials_give_503_until_the_credentials_file_is_renewed(
     reply = node.post(b"refused\n")
     assert reply.status == 503
     assert fleet.store_url not in reply.text
-    node.wait_for(containing="the credentials have expired")
+    assert "the credentials have expired" in node.wait_for(containing="the store is failing").message
 
     issue("hunter2")
     node.wait_for(containing="the store works again")
@@ -178,7 +178,7 @@ def test_after_an_outage_longer_than_the_threshold_only_the_dead_nodes_lane_is_a
     # Node a is back first, and b's lease stays stale until a scan has seen the two so.
     def orphans_seen():
         scans = [json.loads(call.body) for call in proxy.calls if call.method == "PUT" and "scan.json" in call.path]
-        return scans[-1]["orphans"] == 2 or fleet.logged("adoption")
+        return (scans and scans[-1]["orphans"] == 2) or fleet.logged("adoption")
 
     proxy.spoil(reset, lambda call: call.method == "PUT" and "/nodes/b" in call.path)
     wait_until(orphans_seen, "a scan that finds two silent nodes")

@@ -1,6 +1,7 @@
 """Maintenance stops reassignment, and nothing else."""
 
 import json
+import time
 
 import pytest
 
@@ -32,9 +33,9 @@ def test_nothing_is_reassigned_until_maintenance_ends(fleet, receiver, ending):
         assert not survivor.log("adoption")
         assert fleet.run("maintenance", "off").stdout == "Maintenance is off.\n"
     else:
+        asked_at = time.time()
         fleet.run("maintenance", "on", "--for", "5s")
-        window = wait_until(lambda: survivor.admin("/status").json()["maintenance"]["until"], "the window", 5)
-        assert survivor.wait_for("adoption").time >= window
+        assert survivor.wait_for("adoption").time >= asked_at + 4  # S3 gives times in whole seconds.
     assert_arrives(receiver, own, held)
     fleet.wait_until_drained()
 

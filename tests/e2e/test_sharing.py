@@ -54,10 +54,11 @@ def owners(fleet):
 
 def test_blocking_and_asyncio_consumers_share_one_lane_and_repeat_nothing(local_fleet, processes):
     url, count = local_fleet.store_url, 1500
-    assert processes.python(OPEN + LEAVE_BACKLOG, url, "gone", count).wait() == 0
     # With two of each kind, one of each is a borrower, whichever adopts the lane.
     programs = [GET, GET_WITH_ASYNCIO] * 2
     consumers = [processes.python(OPEN + code, url, f"c{n}", "oldest_first") for n, code in enumerate(programs)]
+    wait_until(lambda: len(local_fleet.keys("nodes")) == len(consumers), "every consumer's lease")
+    assert processes.python(OPEN + LEAVE_BACKLOG, url, "gone", count).wait() == 0
     local_fleet.wait_until_drained()
     assert sorted(event for x in consumers for event in got(x)) == [f"gone-{n:04d}" for n in range(count)]
     assert all(map(got, consumers))

@@ -58,6 +58,8 @@ def test_migrate_leaves_a_lane_to_a_live_borrower_and_then_moves_all_that_is_lef
     target = Path(source).with_name("new")
     local_fleet.run("maintenance", "on")  # So that the borrower does not adopt the lane.
     receiver.hang()
+    earlier = len(receiver.requests)
+    wait_until(lambda: any(x.path == "/b" for x in receiver.requests[earlier:]), "the borrower to hang in a loan")
     owner.kill()
     wait_until(lambda: local_fleet.status()["nodes"][0]["state"] != "live", "the owner to be late")
     assert loans(local_fleet)
