@@ -13,6 +13,7 @@ import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from tests.e2e.lines import assert_arrives, numbered
+from tests.support.ports import free_port
 from tests.support.processes import merged, request, wait_until
 from tests.support.receiver import Receiver
 from tests.support.steady_load import SteadyLoad
@@ -99,8 +100,7 @@ def test_a_bad_file_changes_nothing_and_says_why(local_fleet, receiver, workers,
 
 @WORKERS
 def test_a_port_passes_to_another_source_and_is_free_once_that_is_removed(local_fleet, receiver, workers):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = probe.getsockname()
+    address = "127.0.0.1", free_port()
     local_fleet.configure(node={"workers": workers})
     node, listen = local_fleet.start("a"), {"listen": f"127.0.0.1:{address[1]}"}
     node.reload(merged(local_fleet.config, {"sources": {"first": {"type": "http", **listen}}}))

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.ports import free_port
 from tests.support.processes import PATIENCE, child_environment
-from tests.support.rabbitmq import free_ports
 
 ROOT = Path(__file__).parents[2]
 END = "the command has ended with"
@@ -41,7 +41,7 @@ class Shell:
 
 
 def with_free_ports(text, ports):
-    chosen = dict(zip(ports, free_ports(len(ports)), strict=True))
+    chosen = {port: free_port() for port in ports}
     return re.sub(rf"\b({'|'.join(ports)})\b", lambda found: str(chosen[found[0]]), text)
 
 

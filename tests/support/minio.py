@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 from tests.support import s3
+from tests.support.ports import free_port
 from tests.support.processes import Process, Processes, request, wait_until
 from tests.support.programs import find_program
 
@@ -28,7 +28,7 @@ def minio_server() -> Iterator[str]:
     """Yield the URL of a server that has the bucket `s3.BUCKET`. Clients need `CREDENTIALS` in their environment."""
     program = find_program("minio", PACKAGE)
     with tempfile.TemporaryDirectory(prefix="sharedpq-minio-") as folder:
-        address = _free_address()
+        address = f"127.0.0.1:{free_port()}"
         command = [program, "server", "--quiet", "--address", address, "--certs-dir", "certs", "data"]
         server = Processes(Path(folder)).spawn(*command, env=SETTINGS)
         try:
@@ -39,11 +39,6 @@ def minio_server() -> Iterator[str]:
             yield endpoint
         finally:
             server.kill()
-
-
-def _free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def _is_ready(server: Process, endpoint: str) -> bool:

@@ -1,11 +1,10 @@
 """Debian's RabbitMQ and an epmd of its own, on loopback ports, with all their files in one folder."""
 
-import contextlib
-import socket
 from pathlib import Path
 
 import trustme
 
+from tests.support.ports import free_port
 from tests.support.processes import Processes, wait_until
 
 PROGRAMS = Path("/usr/lib/rabbitmq/bin")  # Those on PATH change to the system's account and folders.
@@ -22,16 +21,11 @@ CONFIG = """[{rabbit, [
 """
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
 class RabbitMq:
     def __init__(self, folder):
         assert PROGRAMS.exists(), "install the Debian package rabbitmq-server"
         self._processes = Processes(folder)
-        self.port, tls_port, self._epmd_port, node_port, ctl_port = free_ports(5)
+        self.port, tls_port, self._epmd_port, node_port, ctl_port = (free_port() for _ in range(5))
         self.url = f"amqp://{USER}:{PASSWORD}@127.0.0.1:{self.port}/"
         self.tls_url = f"amqps://{USER}:{PASSWORD}@127.0.0.1:{tls_port}/%2F"
         self.ca, pem, authority = str(folder / "ca.pem"), folder / "server.pem", trustme.CA()

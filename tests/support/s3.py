@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from tests.support.ports import free_port
+
 BUCKET = "sharedpq"
 LAUNCHER = Path(__file__).resolve().parents[2] / "localstack" / "run.py"
 AWS_ENVIRONMENT = {
@@ -62,7 +64,8 @@ def moto_server() -> Iterator[str]:
 @contextlib.contextmanager
 def localstack_server() -> Iterator[str]:
     # The command waits for its input to close, which happens even if this process is killed.
-    command = [sys.executable, LAUNCHER, "--", "sh", "-c", 'echo "$AWS_ENDPOINT_URL"; read -r _']
+    script = 'echo "$AWS_ENDPOINT_URL"; read -r _'
+    command = [sys.executable, LAUNCHER, "--port", str(free_port()), "--", "sh", "-c", script]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as launcher:
         try:
             endpoint = launcher.stdout.readline().strip()

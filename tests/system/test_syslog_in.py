@@ -7,6 +7,7 @@ from logging.handlers import SysLogHandler
 
 import pytest
 
+from tests.support.ports import free_port
 from tests.support.processes import wait_until
 from tests.support.syslog_daemons import start_rsyslog, start_syslog_ng
 
@@ -39,7 +40,7 @@ def queued(node):
 
 
 def test_real_senders_deliver_across_an_outage_and_a_killed_node(local_fleet, receiver, processes, tmp_path):
-    def start_node(name, tcp=0, udp=0):
+    def start_node(name):
         local_fleet.config["sources"] = {
             "tcp": {"type": "syslog", "listen": f"127.0.0.1:{tcp}"},
             "udp": {"type": "syslog", "listen": f"127.0.0.1:{udp}", "protocol": "udp"},
@@ -62,15 +63,15 @@ def test_real_senders_deliver_across_an_outage_and_a_killed_node(local_fleet, re
         return [message for sent in messages.values() for message in sent]
 
     receiver.down()
+    tcp, udp = free_port(), free_port()
     first = start_node("first")
-    tcp, udp = (int(entry.fields["address"].rpartition(":")[2]) for entry in first.log("listening"))
     for name, (start, config, keys) in DAEMONS.items():
         (tmp_path / name).touch()
         start(processes, config.format(file=tmp_path / name, port=tcp, **keys))
     sent = send("before")
     wait_until(lambda: queued(first) >= len(sent), "the first round to be stored")
     first.kill()
-    start_node("second", tcp, udp)
+    start_node("second")
     sent += send("after")
     receiver.up()
     wait_until(lambda: len(receiver.lines) >= len(sent), "both rounds to arrive")

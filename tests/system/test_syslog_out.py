@@ -1,11 +1,11 @@
 """A real rsyslog receives from a node."""
 
 import json
-import socket
 from datetime import datetime
 
 import pytest
 
+from tests.support.ports import free_port
 from tests.support.processes import wait_until
 from tests.support.syslog_daemons import start_rsyslog
 
@@ -25,12 +25,6 @@ ruleset(name="received") {{ action(type="omfile" file="{file}" template="fields"
 """
 
 
-def free_port(protocol):
-    with socket.socket(type=socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM) as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
-
-
 @pytest.mark.parametrize(
     ("keys", "line_feed"),
     [({"framing": "newline"}, "#012"), ({"framing": "octet_counting"}, "\n"), ({"protocol": "udp"}, "\n")],
@@ -42,7 +36,7 @@ def test_rsyslog_gets_every_message_across_a_restart(tmp_path, processes, local_
         return [json.loads(line) for line in file.read_text().splitlines()]
 
     protocol, file = keys.get("protocol", "tcp"), tmp_path / "received"
-    config = CONFIG.format(protocol=protocol, port=(port := free_port(protocol)), file=file)
+    config = CONFIG.format(protocol=protocol, port=(port := free_port()), file=file)
     rsyslog = start_rsyslog(processes, config)
     retry = {"initial": "100ms", "max_interval": "400ms"}
     local_fleet.config["destinations"] = {
