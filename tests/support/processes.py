@@ -57,9 +57,11 @@ class Response(NamedTuple):
         return json.loads(self.text)
 
 
-def request(method: str, url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> Response:
+def request(
+    method: str, url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None, wait: float = PATIENCE
+) -> Response:
     parts = urlsplit(url)
-    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=PATIENCE)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=wait)) as connection:
         connection.request(method, (parts.path or "/") + f"?{parts.query}" * bool(parts.query), body, headers or {})
         reply = connection.getresponse()
         return Response(reply.status, reply.headers, reply.read().decode())

@@ -12,7 +12,8 @@ from sharedpq.base.units import KB, MB
 from tests.protocols.test_otlp import logs
 from tests.support.processes import request, wait_until
 
-pytestmark = pytest.mark.system
+LONG_WAIT = 240  # These requests take up to 15 seconds of CPU, which the tests beside them compete for.
+pytestmark = [pytest.mark.system, pytest.mark.timeout(LONG_WAIT + 60)]
 LIMIT = 500 * MB
 JSON, PROTOBUF = {"Content-Type": "application/json"}, {"Content-Type": "application/x-protobuf"}
 OTLP = {"web": {"type": "otlp"}}
@@ -38,8 +39,12 @@ def large_export(record_size):
 
 def post_all(url, bodies, headers):
     """Post the bodies at once, gzipped, and return the statuses."""
+
+    def post(body):
+        return request("POST", url, gzip.compress(body, 1), headers, wait=LONG_WAIT).status
+
     with ThreadPoolExecutor(len(bodies)) as threads:
-        return list(threads.map(lambda body: request("POST", url, gzip.compress(body, 1), headers).status, bodies))
+        return list(threads.map(post, bodies))
 
 
 @pytest.fixture
@@ -126,7 +131,7 @@ def test_a_thousand_stalled_uploads_leave_room_for_a_small_request(local_fleet):
     ids=["http", "splunk_hec"],
 )
 def test_millions_of_tiny_or_nested_values_are_sorted_in_bounded_memory(local_fleet, counted, kind, path, bodies):
-    keys = {"type": kind, "on_invalid": "dead_letter", "block_timeout": "1m"}
+    keys = {"type": kind, "on_invalid": "dead_letter", "block_timeout": LONG_WAIT}
     node = local_fleet.start("a", sources={"web": keys})
     assert post_all(node.url + path, bodies, JSON) == [200] * len(bodies)
     assert node.peak_memory() < LIMIT
