@@ -131,7 +131,7 @@ def test_a_thousand_stalled_uploads_leave_room_for_a_small_request(local_fleet):
     ids=["http", "splunk_hec"],
 )
 def test_millions_of_tiny_or_nested_values_are_sorted_in_bounded_memory(local_fleet, counted, kind, path, bodies):
-    keys = {"type": kind, "on_invalid": "dead_letter", "block_timeout": LONG_WAIT}
+    keys = {"type": kind, "on_invalid": "dead_letter", "block_timeout": f"{LONG_WAIT}s"}
     node = local_fleet.start("a", sources={"web": keys})
     assert post_all(node.url + path, bodies, JSON) == [200] * len(bodies)
     assert node.peak_memory() < LIMIT
