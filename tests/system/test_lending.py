@@ -98,7 +98,7 @@ def test_evicting_a_live_owner_or_borrower_by_force_loses_nothing(local_fleet, r
     if who == 0:
         nodes[1].wait_for("adoption", lane="a")
     else:
-        nodes[0].wait_for(containing="ended our loans")
+        wait_until(lambda: not loans(local_fleet), "the owner or a scan to end the loans")
     nodes[who].resume()
     receiver.up()
     local_fleet.wait_until_drained()
