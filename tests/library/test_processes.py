@@ -12,12 +12,13 @@ import pytest
 
 import sharedpq
 from sharedpq._library.portal import Portal
+from tests.support.processes import child_environment
 
 
 def run(path, code):
     script = "import os, signal, sys, sharedpq\nnode = sharedpq.open(sys.argv[1], node='a')\nqueue = node.queue('q')\n"
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script + textwrap.dedent(code), path]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60, process_group=0)
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, process_group=0, env=child_environment())
 
 
 def backlog(path, count):
