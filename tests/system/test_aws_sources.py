@@ -52,7 +52,8 @@ def _event(name):
     return b'{"name":"%s","text":"%s"}' % (name.encode(), b"x" * 200)
 
 
-POLICIES = {"block": {"on_backpressure": "block"}, "queue": {"queue": {"max_size": "128KB"}}}
+# The messages alone overfill this queue, so both sources are blocked, whichever is quicker.
+POLICIES = {"block": {"on_backpressure": "block"}, "queue": {"queue": {"max_size": "48KB"}}}
 
 
 @pytest.mark.parametrize("policy", POLICIES)
